@@ -1,0 +1,3 @@
+"""The kernels that we ship, one folder a family."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Swin's shifted windows: roll, pad and partition in one pass over memory, and the way back."""
+
+__all__: list[str] = []

@@ -1,0 +1,23 @@
+"""Check a kernel, measure it, put it in a model and report on it. Importing this does not import torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from workbench.measure.accuracy import check
+    from workbench.measure.benchmark import bench
+    from workbench.patches import patch
+
+__all__ = ["bench", "check", "patch"]
+
+_HOMES = {"bench": "measure.benchmark", "check": "measure.accuracy", "patch": "patches"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

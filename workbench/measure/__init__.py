@@ -1,0 +1,3 @@
+"""Timing, ceilings, accuracy and the machine's description."""
+
+__all__: list[str] = []

@@ -1,0 +1,46 @@
+"""How a result prints: as one table, in a terminal and in Jupyter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+from tabulate import tabulate
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells are text, already formatted. Notes stand below the rows."""
+
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+
+    def text(self) -> str:
+        return "\n".join(filter(None, [self.title, self._grid("simple"), *self.notes]))
+
+    def html(self) -> str:
+        notes = "".join(f"<p><small>{escape(note)}</small></p>" for note in self.notes)
+        return f"<p><strong>{escape(self.title)}</strong></p>{self._grid('html')}{notes}"
+
+    def _grid(self, style: str) -> str:
+        return tabulate(self.rows, self.headers, tablefmt=style, disable_numparse=True) if self.rows else ""
+
+
+class Tabular:
+    """Base of the results: define `table`, and printing follows."""
+
+    def table(self) -> Table:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return self.table().text()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return self.table().html()
