@@ -1,0 +1,150 @@
+"""Results files and notebooks, as people save them and as they come damaged."""
+
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from tests.workbench_tests.reports.notebooks import read_json, report, write_notebook
+from workbench import resources
+from workbench.errors import InputError
+from workbench.reports import jsonfile, record, recorded
+from workbench.reports.topics import find_topics
+
+RESULTS = {
+    "format": "kernel-workbench-results",
+    "version": 1,
+    "topic": "swin",
+    "title": "224×224",
+    "status": "passed",
+    "reason": None,
+    "date": "2026-12-25T05:00:00Z",
+    "commit": "abc1234def",
+    "machine": {
+        "device": "NVIDIA H100 80GB HBM3",
+        "runtime": "CUDA 13.0",
+        "device_memory": 1,
+        "system": "Linux x86_64",
+        "python": "3.11.7",
+        "packages": {},
+    },
+    "parameters": {},
+    "seed": None,
+    "figures": {"times": [{"shape": [2, 3], "us": "Infinity"}]},
+}
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]
+DAMAGED = {
+    "truncated": b'{"cells": [{"sou',
+    "empty": b"",
+    "not JSON": b"name,time\n",
+    "no object": b"[1]",
+    "not utf-8 text": b'{"a": "\xe9"}',
+    "nested too deeply": b"[" * 5000,
+    "too large": b" " * 10_001,
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    shape: tuple[int, int]
+    us: float
+
+
+@pytest.fixture
+def swin(tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "DATA", tmp_path)
+    path = tmp_path / "recorded" / "swin.json"
+    path.parent.mkdir()
+    path.write_text(json.dumps(RESULTS))
+    return path
+
+
+def save_again(path, encoding):
+    path.write_text(json.dumps(read_json(path), indent=2, ensure_ascii=False), encoding, newline="\r\n")
+
+
+def test_recorded_figures_return_as_their_types_with_their_provenance(swin):
+    results = recorded("swin")
+    assert results.figure("times", list[Timing]) == [Timing((2, 3), float("inf"))]
+    assert results.provenance == "recorded on NVIDIA H100 80GB HBM3, 2026-12-25, commit abc1234"
+
+
+def test_a_wrong_topic_figure_or_type_is_told_what_exists(swin):
+    with pytest.raises(InputError, match="recorded: swin"):
+        recorded("vae")
+    with pytest.raises(InputError, match="They have: times"):
+        recorded("swin").figure("time", float)
+    with pytest.raises(InputError, match="does not fit the type"):
+        recorded("swin").figure("times", Timing)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_files_read_the_same_in_any_unicode_encoding(swin, tmp_path, encoding):
+    notebook = write_notebook(tmp_path / "a.ipynb", parameters="size = '224×224'")
+    save_again(swin, encoding)
+    save_again(notebook, encoding)
+    assert recorded("swin").title == "224×224"
+    assert find_topics([str(notebook)])[0].defaults == {"size": "224×224"}
+
+
+@pytest.mark.parametrize("cause", DAMAGED)
+def test_an_unreadable_file_is_refused_with_its_cause(swin, tmp_path, monkeypatch, cause):
+    monkeypatch.setattr(jsonfile, "MAX_BYTES", 10_000)
+    notebook = tmp_path / "a.ipynb"
+    for path in (swin, notebook):
+        path.write_bytes(DAMAGED[cause])
+    with pytest.raises(InputError, match=rf"swin\.json .*{cause}"):
+        recorded("swin")
+    with pytest.raises(InputError, match=rf"a\.ipynb .*{cause}"):
+        find_topics([str(notebook)])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format": "x"}, "not a results file"), ({"version": 2}, "Upgrade"), ({"date": []}, r"damaged \(date")],
+)
+def test_foreign_newer_and_damaged_results_are_refused(swin, change, message):
+    swin.write_text(json.dumps(RESULTS | change))
+    with pytest.raises(InputError, match=message):
+        recorded("swin")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"cells": None}, "not a notebook"),
+        ({"nbformat": 5}, "version 5"),
+        ({"cells": [{"cell_type": "code", "metadata": {}}]}, "damaged"),
+        ({"metadata": []}, "damaged"),
+        ({"metadata": {"workbench": {"requires": ["timm"]}}}, "must name extras"),
+        ({"metadata": {"kernelspec": {"name": "ir", "display_name": "R", "language": "R"}}}, "written in R"),
+    ],
+)
+def test_foreign_newer_and_damaged_notebooks_are_refused(tmp_path, change, message):
+    path = write_notebook(tmp_path / "a.ipynb")
+    path.write_text(json.dumps(read_json(path) | change))
+    with pytest.raises(InputError, match=message):
+        find_topics([str(path)])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["swim"], "Did you mean swin?"),
+        (["gone.ipynb"], "cannot read gone.ipynb"),
+        (["swin", "own/Swin.ipynb"], "would share one page"),
+        (["--timeout", "nan"], "positive number of seconds"),
+    ],
+)
+def test_bad_arguments_are_refused(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(resources, "NOTEBOOKS", write_notebook(tmp_path / "ours" / "swin.ipynb").parent)
+    write_notebook(tmp_path / "own" / "Swin.ipynb")
+    done = report(*arguments)
+    assert done.exit_code == 2
+    assert message in done.stderr
+
+
+def test_record_refuses_what_json_cannot_hold():
+    with pytest.raises(InputError, match="'speed' is not JSON data"):
+        record("speed", [object()])

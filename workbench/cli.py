@@ -1,0 +1,68 @@
+"""The command line: parse, call, print. Commands import what they need, so that `--help` is instant."""
+
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from workbench.errors import CheckError, InputError
+
+__all__ = ["main"]
+
+
+class _Commands(click.Group):
+    """Ends a command that went badly with one message and its exit status."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # Told to terminate, a command cleans up as it does after Ctrl-C.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            message, status = f"Error: {error}", 2
+        except CheckError as error:
+            message, status = f"Failed: {error}", 1
+        except KeyboardInterrupt:
+            message, status = "Interrupted.", 130
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+        click.echo(message, err=True)
+        raise click.exceptions.Exit(status)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+def main() -> None:
+    """Write a GPU kernel, check it, measure it against the card's limit, and publish the report."""
+
+
+@main.command()
+@click.argument("topics", nargs=-1, metavar="[TOPIC]...")
+@click.option(
+    "-p",
+    "--parameter",
+    "parameters",
+    type=(str, str),
+    multiple=True,
+    metavar="NAME VALUE",
+    help="Set a parameter in every topic that has it.",
+)
+@click.option("--out", default="report", show_default=True, metavar="DIR", help="Folder of the report.")
+@click.option("--timeout", default=1800.0, show_default=True, metavar="SECONDS", help="Time for each topic.")
+def report(
+    topics: tuple[str, ...], parameters: tuple[tuple[str, str], ...], out: str, timeout: float
+) -> None:
+    """Run notebooks and write a report that reads offline.
+
+    A TOPIC is the name of one of the workbench's notebooks, or the path to an .ipynb of your own.
+    With none, all of the workbench's run.
+    """
+    from workbench.reports.run import write_report
+
+    folder = Path(out).expanduser()
+    outcomes = write_report(topics, dict(parameters), folder, timeout)
+    for results in outcomes:
+        click.echo(f"{results.topic}: {results.status}" + (f". {results.reason}" if results.reason else ""))
+    click.echo(f"Report: {folder / 'index.html'}")
+    if failed := [results.topic for results in outcomes if results.status == "failed"]:
+        raise CheckError(", ".join(failed))

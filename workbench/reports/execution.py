@@ -1,0 +1,105 @@
+"""Run one notebook through papermill, and let no failure pass for success."""
+
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from jupyter_client.manager import KernelManager
+from nbclient.exceptions import CellExecutionError
+from nbclient.output_widget import OutputWidget
+from nbformat import NotebookNode
+from papermill.clientwrap import PapermillNotebookClient
+from papermill.engines import NotebookExecutionManager
+
+from workbench.reports import figures, parameters
+from workbench.reports.kernel import running_kernel
+from workbench.reports.topics import Topic
+
+__all__: list[str] = []
+
+# What the client would log, the failure says better.
+_SILENT = logging.Logger(__name__, logging.CRITICAL)
+
+
+@dataclass(frozen=True)
+class Execution:
+    notebook: NotebookNode
+    figures: dict[str, Any]
+    failure: str | None
+
+
+def execute(topic: Topic, timeout: float) -> Execution:
+    notebook = deepcopy(topic.notebook)
+    parameters.inject(notebook, topic.overrides)
+    notebook.metadata.papermill = {"parameters": topic.overrides}
+    progress = NotebookExecutionManager(notebook, progress_bar={"desc": topic.name})
+    progress.notebook_start()
+    client = _Client(progress)
+    try:
+        # The client has its own thread, so that the limit and Ctrl-C hold wherever it may hang.
+        # It returns once the kernel is gone.
+        with ThreadPoolExecutor(1) as pool, running_kernel(topic.directory) as kernel:
+            work = pool.submit(client.run, kernel)
+            try:
+                work.result(timeout)
+            except TimeoutError:
+                client.fail(f"the time limit of {timeout:g} s ran out. Raise it with --timeout.")
+                raise
+    except (TimeoutError, RuntimeError) as error:
+        client.fail(f"the kernel stopped ({error}): it crashed, exited or ran out of memory.")
+    finally:
+        progress.cleanup_pbar()
+    progress.notebook_complete()
+    client.set_widgets_metadata()
+    return Execution(notebook, client.figures, client.failure)
+
+
+class _MuteOutputWidget(OutputWidget):
+    """Collects an `Output` widget's content without echoing it to the kernel, where echoes race cells."""
+
+    def sync_state(self) -> None:
+        pass
+
+
+class _Client(PapermillNotebookClient):
+    """Watches the kernel's messages, since outputs can be cleared, and widgets swallow errors."""
+
+    def __init__(self, progress: NotebookExecutionManager) -> None:
+        super().__init__(progress, log=_SILENT, iopub_timeout=60, startup_timeout=300, coalesce_streams=True)
+        self.widget_registry = {"@jupyter-widgets/output": {"OutputModel": _MuteOutputWidget}}
+        self.figures: dict[str, Any] = {}
+        self.failure: str | None = None
+        self._place = "Before the first cell"
+
+    def run(self, kernel: KernelManager) -> None:
+        self.km = kernel
+        try:
+            self.execute(cleanup_kc=False)
+        finally:
+            if self.kc:
+                self.kc.stop_channels()
+
+    def fail(self, cause: str) -> None:
+        """The first cause stands: later ones follow from it."""
+        self.failure = self.failure or f"{self._place}: {cause}"
+
+    def execute_cell(self, cell: NotebookNode, index: int) -> None:
+        first_line = cell.source.strip().partition("\n")[0]
+        self._place = f"Cell {parameters.cell_number(self.nb, index)} (`{first_line:.80}`)"
+        try:
+            super().execute_cell(cell, index)
+        except CellExecutionError as error:
+            self.fail(f"{error.ename}: {error.evalue}")
+        if self.failure:
+            raise CellExecutionError("", "", self.failure)
+
+    def process_message(self, message: dict[str, Any], cell: NotebookNode, index: int) -> Any:
+        content = message["content"]
+        if message["msg_type"] == "display_data" and figures.MIME in content["data"]:
+            self.figures |= json.loads(content["data"][figures.MIME])
+        elif message["msg_type"] == "error" and not parameters.has_tag(cell, "raises-exception"):
+            self.fail(": ".join(filter(None, [content["ename"], content["evalue"]])))
+        return super().process_message(message, cell, index)

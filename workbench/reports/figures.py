@@ -1,0 +1,30 @@
+"""Carry a figure from a notebook to its results, as an output that no front end draws."""
+
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+from pydantic import ConfigDict, TypeAdapter
+
+from workbench.errors import InputError
+
+__all__: list[str] = []
+
+MIME = "application/vnd.kernel-workbench.figures"
+
+# JSON has no NaN or infinity. As "NaN" and "Infinity" they validate back into floats.
+_FIGURES = TypeAdapter(dict[str, Any], config=ConfigDict(ser_json_inf_nan="strings"))
+
+
+def record(name: str, value: object) -> None:
+    """Store a figure in the report's results: JSON data, dataclasses, or lists and dicts of them."""
+    if not (isinstance(name, str) and name):
+        raise InputError(f"record: name must be text, as in record('speed', value), but is {name!r}.")
+    try:
+        text = _FIGURES.dump_json({name: value}).decode()
+    except ValueError as error:
+        raise InputError(
+            f"record: the value of {name!r} is not JSON data or dataclasses ({error}). "
+            "Convert arrays and tensors with .tolist()."
+        ) from None
+    if shell := get_ipython():
+        shell.display_pub.publish({MIME: text})

@@ -1,0 +1,48 @@
+"""Read a JSON file as people save it, or say in one message why it cannot be read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from workbench.errors import InputError
+
+__all__: list[str] = []
+
+MAX_BYTES = 64 << 20
+
+
+def read_object(path: Path, kind: str) -> dict[str, Any]:
+    """`kind` is what the file should be, with its article: "a notebook"."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Give the path to {kind}.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is too large: {kind} may have {MAX_BYTES >> 20} MiB. Store less in it.")
+    try:
+        # Unlike the standard library's, this parser bounds the nesting, so what follows may recurse.
+        document = from_json(raw.decode(json.detect_encoding(raw)))
+    except ValueError as error:
+        raise InputError(f"{path} is not {kind}: {_diagnose(error)}") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} is not {kind}: it holds JSON, but no object.")
+    return document
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
+
+
+def _diagnose(error: ValueError) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return f"byte {error.start} is not {error.encoding} text. Save it as UTF-8."
+    if "EOF" in str(error):
+        return f"it is empty or truncated ({error}). Copy or write it again."
+    if "recursion" in str(error):
+        return "it is nested too deeply."
+    return f"it is not JSON ({error})."

@@ -1,0 +1,72 @@
+"""A notebook's Markdown, HTML and code as markup that runs nothing and fetches nothing."""
+
+import mimetypes
+import re
+from base64 import b64encode
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote
+
+import mistune
+from markupsafe import Markup
+from nbformat import NotebookNode
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers.python import PythonLexer
+from turbohtml.clean import Policy, Sanitizer
+
+__all__: list[str] = []
+
+# The renderer lets everything through, and the sanitizer alone decides what stays.
+_MARKDOWN = mistune.create_markdown(
+    renderer=mistune.HTMLRenderer(escape=False, allow_harmful_protocols=True),
+    plugins=["table", "strikethrough", "math"],
+)
+_POLICY = replace(
+    Policy.relaxed(),
+    url_schemes=frozenset({"http", "https", "mailto", "data", "attachment"}),
+    remove_with_content=frozenset({"script", "style"}),
+)
+
+
+def title(notebook: NotebookNode) -> str | None:
+    """The text of the first heading."""
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown" and (
+            heading := re.search(r"<h[1-6]>(.*?)</h[1-6]>", markdown(cell.source), re.DOTALL)
+        ):
+            return Markup(heading[1]).striptags()
+    return None
+
+
+def markdown(source: str, folder: Path | None = None, attachments: NotebookNode | None = None) -> Markup:
+    return clean(str(_MARKDOWN(source)), folder, attachments)
+
+
+def clean(html: str, folder: Path | None = None, attachments: NotebookNode | None = None) -> Markup:
+    """Pictures in `folder` or `attachments` are embedded; others leave their alternative text."""
+
+    def embed(tag: str, attribute: str, value: str) -> str | None:
+        if attribute != "src" or value.startswith("data:"):
+            return value
+        name = unquote(value)
+        for mime, content in (attachments or {}).get(name.removeprefix("attachment:"), {}).items():
+            return data_url(mime, content)
+        mime = mimetypes.guess_type(name)[0] or ""
+        if folder and mime.startswith("image/") and "//" not in name:
+            with suppress(OSError, ValueError):
+                return data_url(mime, (folder / name).read_bytes())
+        return None
+
+    return Markup(Sanitizer(replace(_POLICY, attribute_filter=embed)).sanitize(html))
+
+
+def code(source: str) -> Markup:
+    return Markup(highlight(source, PythonLexer(), HtmlFormatter(cssclass="source")))
+
+
+def data_url(mime: str, content: bytes | str) -> str:
+    """Text is base64 already, as notebooks store pictures."""
+    encoded = b64encode(content).decode() if isinstance(content, bytes) else "".join(content.split())
+    return f"data:{mime};base64,{encoded}"

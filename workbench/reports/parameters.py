@@ -1,0 +1,124 @@
+"""A notebook's parameters: their defaults, and the text of the command line read as the defaults' types."""
+
+import ast
+import math
+from contextlib import suppress
+from typing import Any
+
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell
+from pydantic import TypeAdapter
+
+from workbench.errors import InputError
+
+__all__: list[str] = []
+
+INJECTED = "injected-parameters"
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a finite number"}
+_NOT_A_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+
+
+def has_tag(cell: NotebookNode, tag: str) -> bool:
+    return tag in cell.metadata.get("tags", [])
+
+
+def read_defaults(notebook: NotebookNode, topic: str) -> dict[str, Any]:
+    """Anything derived in a parameters cell would keep its value when a parameter is set, so is refused."""
+    source = "\n".join(notebook.cells[index].source for index in _parameter_cells(notebook))
+
+    def refusal(line: str | None) -> InputError:
+        return InputError(
+            f"the parameters cell of {topic} has `{(line or '').strip()}`. It may only set names to plain "
+            "numbers, booleans, text, None, lists and tuples. Move the rest to the next cell."
+        )
+
+    try:
+        statements = ast.parse(source).body
+    except SyntaxError as error:
+        raise refusal(error.text) from None
+    defaults = {}
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                with suppress(*_NOT_A_LITERAL):
+                    if _is_plain(default := ast.literal_eval(value)):
+                        defaults[name] = default
+                        continue
+        raise refusal(ast.unparse(statement))
+    return defaults
+
+
+def parse(name: str, text: str, default: Any) -> Any:
+    try:
+        return _convert(text, default)
+    except _NOT_A_LITERAL:
+        kind = _KINDS.get(type(default), "values separated by commas")
+        raise InputError(
+            f"parameter {name} takes {kind}, like its default {default!r}, but got {text!r}."
+        ) from None
+
+
+def inject(notebook: NotebookNode, values: dict[str, Any]) -> None:
+    """Set `values` in a new cell, as papermill would if it did not turn tuples into text."""
+    if values:
+        source = "\n".join(f"{name} = {value!r}" for name, value in values.items())
+        cell = new_code_cell(source, metadata={"tags": [INJECTED]})
+        notebook.cells.insert(_parameter_cells(notebook)[-1] + 1, cell)
+
+
+def cell_number(notebook: NotebookNode, index: int) -> int:
+    """The cell's place, from 1, in the notebook as its author sees it."""
+    return sum(not has_tag(cell, INJECTED) for cell in notebook.cells[: index + 1])
+
+
+def _parameter_cells(notebook: NotebookNode) -> list[int]:
+    cells = enumerate(notebook.cells)
+    return [index for index, cell in cells if cell.cell_type == "code" and has_tag(cell, "parameters")]
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | float | str)
+
+
+def _convert(text: str, default: Any) -> Any:
+    if default is None:
+        return None if text in ("None", "none") else text
+    if isinstance(default, str):
+        return text
+    if isinstance(default, list | tuple):
+        items = _split(text)
+        pairs = zip(items, _patterns(default, len(items)), strict=True)
+        return type(default)(_convert(item, pattern) for item, pattern in pairs)
+    value = TypeAdapter(type(default)).validate_python(text.strip())
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(text)
+    return value
+
+
+def _patterns(default: list[Any] | tuple[Any, ...], count: int) -> list[Any]:
+    """A default for each of `count` items. Items of one type repeat; mixed ones keep their places."""
+    kinds = set(map(type, default))
+    if kinds == {int, float}:
+        return [0.0] * count
+    return list(default) if len(kinds) > 1 else [default[0] if default else ""] * count
+
+
+def _split(text: str) -> list[str]:
+    """The items of `[(1, 2), (3, 4)]`, `"a,b", "c"` or `fp16,bf16`, each as text."""
+    text = text.strip()
+    with suppress(SyntaxError):
+        tree = ast.parse(text, mode="eval").body
+        items = tree.elts if isinstance(tree, ast.List | ast.Tuple) else [tree]
+        return [_item_text(text, item) for item in items]
+    if text[:1] + text[-1:] in ("[]", "()"):
+        text = text[1:-1]
+    return [item.strip() for item in text.split(",")] if text else []
+
+
+def _item_text(source: str, item: ast.expr) -> str:
+    if isinstance(item, ast.Constant) and isinstance(item.value, str):
+        return item.value
+    return ast.get_source_segment(source, item) or ""

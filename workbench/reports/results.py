@@ -1,0 +1,91 @@
+"""The results file: what one run of one topic found, and where."""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from workbench import resources
+from workbench.errors import InputError
+from workbench.measure.machine import Machine
+from workbench.reports.jsonfile import first_problem, read_object
+
+__all__: list[str] = []
+
+FORMAT = "kernel-workbench-results"
+VERSION = 1
+
+Status = Literal["passed", "failed", "skipped"]
+T = TypeVar("T")
+
+
+class Results(BaseModel, frozen=True):
+    topic: str
+    title: str
+    status: Status
+    reason: str | None
+    """Why the topic failed or was skipped."""
+    date: datetime
+    commit: str | None
+    machine: Machine
+    parameters: dict[str, Any]
+    seed: Any
+    figures: dict[str, Any]
+
+    @property
+    def provenance(self) -> str:
+        """Such as "recorded on NVIDIA H100 80GB HBM3, 2026-12-25, commit abc1234"."""
+        commit = f", commit {self.commit[:7]}" if self.commit else ""
+        return f"recorded on {self.machine.device}, {self.date:%Y-%m-%d}{commit}"
+
+    def figure(self, name: str, kind: type[T]) -> T:
+        """The figure as the type it was recorded from, such as `list[Benchmark]`."""
+        if name not in self.figures:
+            known = ", ".join(self.figures) or "none"
+            raise InputError(f"the results of {self.topic} have no figure {name!r}. They have: {known}.")
+        try:
+            return TypeAdapter(kind).validate_json(json.dumps(self.figures[name]))
+        except ValidationError as error:
+            raise InputError(
+                f"figure {name!r} of {self.topic} does not fit the type asked for "
+                f"({first_problem(error)}). Ask for the type it was recorded from, or record it again."
+            ) from None
+
+    def text(self) -> str:
+        """The file's content, with `~` for the home folder so that it can be published."""
+        document = {"format": FORMAT, "version": VERSION, **self.model_dump(mode="json")}
+        text = json.dumps(document, indent=1, ensure_ascii=False) + "\n"
+        home = Path.home()
+        if not home.name:  # A container's home may be the root, with which every path starts.
+            return text
+        return re.sub(re.escape(json.dumps(str(home), ensure_ascii=False)[1:-1]) + r"(?![\w-])", "~", text)
+
+
+def read_results(path: Path) -> Results:
+    document = read_object(path, "a results file")
+    version = document.get("version")
+    if document.get("format") != FORMAT or type(version) is not int:
+        raise InputError(f"{path} is not a results file. `workbench report` writes one as TOPIC.json.")
+    if version > VERSION:
+        raise InputError(
+            f"{path} has results of version {version}, and this workbench reads up to {VERSION}. Upgrade it."
+        )
+    try:
+        return Results.model_validate(document)
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged ({first_problem(error)}). Run its report again.") from None
+
+
+def recorded(topic: str) -> Results:
+    """The results that ship with the workbench, from a run of `topic` on a GPU."""
+    folder = resources.DATA / "recorded"
+    known = {path.stem: path for path in sorted(folder.glob("*.json"))}
+    if topic not in known:
+        raise InputError(
+            f"no results are recorded for {topic!r} (recorded: {', '.join(known) or 'none'}). "
+            f"Run its report and copy {topic}.json to data/recorded."
+        )
+    return read_results(known[topic])

@@ -1,0 +1,86 @@
+"""A report from start to end: refuse what cannot work, run the topics, publish them together."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from datetime import UTC, datetime
+from pathlib import Path
+from threading import TIMEOUT_MAX
+
+from nbformat import NotebookNode
+
+from workbench import resources
+from workbench.errors import InputError
+from workbench.measure import machine
+from workbench.reports import folder, markup, pages
+from workbench.reports.execution import execute
+from workbench.reports.results import Results, Status
+from workbench.reports.topics import Topic, assign, find_topics
+
+__all__: list[str] = []
+
+
+def write_report(names: Sequence[str], texts: Mapping[str, str], out: Path, timeout: float) -> list[Results]:
+    """`texts` are the parameters as typed; `timeout` is the seconds that each topic may take."""
+    if not timeout > 0:
+        raise InputError(f"--timeout must be a positive number of seconds, but is {timeout:g}.")
+    topics = assign(find_topics(names), texts)
+    folder.prepare(out, topics)
+    outcomes, files = [], {}
+    for topic in topics:
+        results, notebook = run_topic(topic, min(timeout, TIMEOUT_MAX))
+        notebook.metadata.generator = pages.GENERATOR
+        outcomes.append(results)
+        files[f"{topic.name}.ipynb"] = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
+        files[f"{topic.name}.html"] = pages.topic_page(results, notebook, topic.path.parent)
+        files[f"{topic.name}.json"] = results.text()
+    folder.publish(out, outcomes, files)
+    return outcomes
+
+
+def run_topic(topic: Topic, timeout: float) -> tuple[Results, NotebookNode]:
+    """The results and the executed notebook. Writes nothing."""
+    date, commit = datetime.now(UTC).replace(microsecond=0), _commit()
+    status: Status
+    if reason := topic.lacks():
+        status, notebook, figures = "skipped", deepcopy(topic.notebook), {}
+    else:
+        execution = execute(topic, timeout)
+        status = "failed" if execution.failure else "passed"
+        notebook, figures = execution.notebook, execution.figures
+        reason = execution.failure and _without_host(execution.failure)
+    parameters = {**topic.defaults, **topic.overrides}
+    results = Results(
+        topic=topic.name,
+        title=markup.title(notebook) or topic.name,
+        status=status,
+        reason=reason,
+        date=date,
+        commit=commit,
+        machine=machine.describe(),
+        parameters=parameters,
+        seed=parameters.get("seed"),
+        figures=figures,
+    )
+    return results, notebook
+
+
+def _commit() -> str | None:
+    if commit := os.environ.get("WORKBENCH_COMMIT", "").strip():
+        return commit
+    # Without this test, git would answer for whatever repository the installed package lies in.
+    if (resources.ROOT / ".git").exists():
+        with suppress(OSError, subprocess.CalledProcessError):
+            command = ["git", "-C", str(resources.ROOT), "rev-parse", "HEAD"]
+            return subprocess.run(command, capture_output=True, check=True, text=True).stdout.strip()
+    return None
+
+
+def _without_host(text: str) -> str:
+    host = platform.node()
+    return re.sub(rf"\b{re.escape(host)}\b", "<host>", text) if host else text
