@@ -1,0 +1,92 @@
+"""Tiny Swins of every library, with two stages of two blocks, and the means to compare two of them."""
+
+import copy
+
+import pytest
+import torch
+
+import workbench as wb
+
+BLOCKS = 4
+
+
+def timm(file, cls, size, **options):
+    cls = getattr(pytest.importorskip(f"timm.models.{file}"), cls)
+    options = {"window_size": 4, "strict_img_size": False, "drop_path_rate": 0.2} | options
+    return cls(img_size=size, embed_dim=8, depths=(2, 2), num_heads=(2, 2), num_classes=5, **options)
+
+
+def torchvision(version, **options):
+    file = pytest.importorskip("torchvision.models.swin_transformer")
+    if version == 2:
+        options |= {"block": file.SwinTransformerBlockV2, "downsample_layer": file.PatchMergingV2}
+    options = {"window_size": [4, 4], "dropout": 0.1, "attention_dropout": 0.2} | options
+    return file.SwinTransformer([4, 4], 8, [2, 2], [2, 2], num_classes=5, **options)
+
+
+def torchvision_3d():
+    file = pytest.importorskip("torchvision.models.video.swin_transformer")
+    return file.SwinTransformer3d([2, 4, 4], 8, [2, 2], [2, 2], [2, 4, 4], dropout=0.1, num_classes=5)
+
+
+def transformers(name, size, **options):
+    library = pytest.importorskip("transformers")
+    options = {"window_size": 4, "hidden_dropout_prob": 0.1, "num_labels": 5} | options
+    config = getattr(library, f"{name}Config")(
+        image_size=size, embed_dim=8, depths=[2, 2], num_heads=[2, 2], **options
+    )
+    return getattr(library, f"{name}ForImageClassification")(config)
+
+
+BUILDERS = {
+    "timm": lambda size, **options: timm("swin_transformer", "SwinTransformer", size, **options),
+    "timm_v2": lambda size, **options: timm("swin_transformer_v2", "SwinTransformerV2", size, **options),
+    "timm_cr": lambda size, **options: timm("swin_transformer_v2_cr", "SwinTransformerV2Cr", size, **options),
+    "torchvision": lambda size, **options: torchvision(1, **options),
+    "torchvision_v2": lambda size, **options: torchvision(2, **options),
+    "torchvision_3d": lambda size: torchvision_3d(),
+    "transformers": lambda size, **options: transformers("Swin", size, **options),
+    "transformers_v2": lambda size, **options: transformers("Swinv2", size, **options),
+}
+
+every_swin = pytest.mark.parametrize("kind", BUILDERS)
+every_library = pytest.mark.parametrize("kind", ["timm", "torchvision", "transformers"])
+
+
+def build(kind, device, size=(64, 48), **options):
+    """A stock model and a batch for it."""
+    torch.manual_seed(0)
+    model = BUILDERS[kind](size, **options)
+    # Several libraries start with zero norms or biases, which would hide the attention or the padding.
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    frames = [6] if kind.endswith("3d") else []
+    return model.to(device).eval(), torch.randn(2, 3, *frames, *size, device=device)
+
+
+def patched_copy(model):
+    model = copy.deepcopy(model)
+    assert len(wb.patch(model).replaced) == BLOCKS
+    return model
+
+
+def logits(model, x, **options):
+    torch.manual_seed(1)  # the same dropout on every run
+    output = model(x, **options)
+    return getattr(output, "logits", output)
+
+
+def gradients(model, x, run=logits):
+    model.zero_grad()
+    run(model, x).float().square().sum().backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def assert_same_gradients(patched, stock, x, run=logits):
+    """Within the spread of the stock model's own runs, which on a CPU is zero."""
+    expected, *repeats = (gradients(stock, x, run) for _ in range(3))
+    spread = max((repeat - expected).norm() for repeat in repeats)
+    if x.is_cuda:  # three runs of atomic sums can agree by chance
+        spread = max(spread, torch.finfo(expected.dtype).eps * expected.norm())
+    assert expected.norm() > 0
+    assert (gradients(patched, x, run) - expected).norm() <= 4 * spread

@@ -1,0 +1,41 @@
+"""Put the kernels into another library's model. Each library has one file, named after it."""
+
+from collections.abc import Iterable
+from importlib import import_module
+
+from torch import nn
+
+from workbench.errors import InputError
+from workbench.patches.result import Patch, Site
+from workbench.patches.swap import Swap
+
+__all__ = ["Patch", "patch"]
+
+_LIBRARIES = ("timm", "torchvision", "transformers")
+
+
+def patch(model: nn.Module) -> Patch:
+    """Make `model` run on the fused kernels, in place. Its weights and its results stay as they are.
+
+    Returns what was replaced, and what was left alone and why. `.undo()` on it restores the model.
+    """
+    if not isinstance(model, nn.Module):
+        came = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"  # type: ignore[unreachable]
+        raise InputError(f"patch: model must be a torch.nn.Module, but is {came}. Pass the built model.")
+    swaps = _swaps_for(model.modules())
+    sites = []
+    for name, module in model.named_modules():
+        # The nearest ancestor decides, since one library class may derive from another.
+        if swap := next((swaps[cls] for cls in type(module).__mro__ if cls in swaps), None):
+            sites.append(Site(name or "(the model)", module, swap, swap.obstacle(module)))
+    for site in sites:
+        if not site.obstacle:
+            site.swap.apply(site.module)
+    return Patch(type(model).__name__, tuple(sites))
+
+
+def _swaps_for(modules: Iterable[nn.Module]) -> dict[type, Swap]:
+    """The swaps of the libraries that `modules` come from, by stock class. No other library is imported."""
+    packages = {cls.__module__.partition(".")[0] for module in modules for cls in type(module).__mro__}
+    files = [import_module(f"{__name__}.{library}") for library in _LIBRARIES if library in packages]
+    return {swap.stock: swap for file in files for swap in file.SWAPS}

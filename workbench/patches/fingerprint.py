@@ -1,0 +1,41 @@
+"""Tell whether a library's code is the code that a patch was written for. Its version number cannot."""
+
+import ast
+import inspect
+from collections.abc import Iterable
+from functools import cache
+from hashlib import sha256
+from textwrap import dedent
+from types import CodeType
+from typing import Any
+
+__all__: list[str] = []
+
+
+def fingerprint(functions: Iterable[Any]) -> str | None:
+    """A digest of the functions that ignores comments, docstrings, annotations and formatting.
+
+    None if one of them is missing or has no source.
+    """
+    try:
+        # Given the function itself, getsource would look through a wrapper that someone put around it.
+        sources = [_source(function.__code__) for function in functions]
+    except (AttributeError, OSError, SyntaxError):
+        return None
+    return sha256("\n".join(sources).encode()).hexdigest()[:12]
+
+
+@cache
+def _source(code: CodeType) -> str:
+    return _essence(ast.parse(dedent(inspect.getsource(code))))
+
+
+def _essence(tree: ast.AST) -> str:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+            if ast.get_docstring(node) is not None:
+                del node.body[0]
+    return ast.unparse(tree)

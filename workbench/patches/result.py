@@ -1,0 +1,66 @@
+"""What `patch` did, and the way back."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from workbench.errors import InputError
+from workbench.patches.swap import Swap
+from workbench.tables import Table, Tabular
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class Site:
+    """A module of a kind that can be patched. It was, unless there is an obstacle."""
+
+    name: str
+    module: nn.Module
+    swap: Swap
+    obstacle: str | None
+
+
+@dataclass(frozen=True)
+class Patch(Tabular):
+    """The modules of one model that `patch` replaced, and those that it left alone."""
+
+    model: str
+    _sites: tuple[Site, ...] = field(repr=False)
+
+    @property
+    def replaced(self) -> tuple[str, ...]:
+        """The names of the modules that were put on the kernels, by this call or an earlier one."""
+        return tuple(site.name for site in self._sites if not site.obstacle)
+
+    @property
+    def left_alone(self) -> dict[str, str]:
+        """The reason for each module that was not replaced, by its name."""
+        return {site.name: site.obstacle for site in self._sites if site.obstacle}
+
+    def undo(self) -> None:
+        """Give the replaced modules their library's code back. Harmless to repeat."""
+        sites = [s for s in self._sites if not s.obstacle and isinstance(s.module, s.swap.patched)]
+        for site in sites:
+            if type(site.module) is not site.swap.patched:
+                raise InputError(
+                    f"undo: {site.name} has become a {type(site.module).__name__} since it was patched. "
+                    "Remove what changed its class first, or load the state_dict into a fresh model."
+                )
+        for site in sites:
+            site.swap.revert(site.module)
+
+    def table(self) -> Table:
+        groups = defaultdict(list)
+        for site in self._sites:
+            outcome = f"left alone: {site.obstacle}" if site.obstacle else "replaced"
+            groups[type(site.module).__name__, outcome].append(site.name)
+        rows = [[_abridge(names), cls, str(len(names)), outcome] for (cls, outcome), names in groups.items()]
+        title = f"{self.model}: {len(self.replaced)} replaced, {len(self.left_alone)} left alone"
+        notes = [] if rows else ["It holds no module that can be patched; docs/patching.md lists them."]
+        return Table(title, ["modules", "class", "count", "outcome"], rows, notes)
+
+
+def _abridge(names: list[str]) -> str:
+    return ", ".join(names if len(names) <= 3 else [names[0], "...", names[-1]])

@@ -1,0 +1,85 @@
+"""torchvision's Swins, for images and for video. They pad and then roll.
+
+torchvision has windowing and attention in one function, so the attention is written out here too. Its
+operations come in torchvision's order, since any other would round differently.
+"""
+
+import math
+
+from torch import Tensor
+from torch.nn.functional import dropout, linear, normalize
+from torchvision.models import swin_transformer as image
+from torchvision.models.video import swin_transformer as video
+
+from workbench.patches.swap import Swap
+from workbench.patches.windows import Axes, shift_mask, to_map, to_tokens
+
+__all__: list[str] = []
+
+_MAX_LOGIT_SCALE = math.log(100.0)
+
+
+class ShiftedWindowAttention(image.ShiftedWindowAttention):
+    def forward(self, x: Tensor) -> Tensor:
+        return _attend(self, x, self.window_size, self.get_relative_position_bias())
+
+
+class ShiftedWindowAttentionV2(image.ShiftedWindowAttentionV2):
+    def forward(self, x: Tensor) -> Tensor:
+        return _attend(self, x, self.window_size, self.get_relative_position_bias(), cosine=True)
+
+
+class ShiftedWindowAttention3d(video.ShiftedWindowAttention3d):
+    def forward(self, x: Tensor) -> Tensor:
+        # A small clip shrinks the window, where a small image is padded to it.
+        window = [min(extent, width) for extent, width in zip(x.shape[1:-1], self.window_size, strict=True)]
+        return _attend(self, x, window, self.get_relative_position_bias(window))
+
+
+_Attention = ShiftedWindowAttention | ShiftedWindowAttentionV2 | ShiftedWindowAttention3d
+
+
+def _attend(layer: _Attention, x: Tensor, window: Axes, bias: Tensor, *, cosine: bool = False) -> Tensor:
+    size = x.shape[1:-1]
+    axes = zip(size, window, layer.shift_size, strict=True)
+    shift = [step if extent > width else 0 for extent, width, step in axes]
+
+    query, key, value = _heads(layer, to_tokens(x, window, shift), key_bias=not cosine)
+    if cosine:
+        scores = normalize(query, dim=-1) @ normalize(key, dim=-1).mT
+        scores = scores * layer.logit_scale.clamp(max=_MAX_LOGIT_SCALE).exp()
+    else:
+        scores = (query * query.shape[-1] ** -0.5) @ key.mT
+    scores = scores + bias
+    if (mask := shift_mask(x, window, shift)) is not None:
+        scores = (scores.unflatten(0, (x.shape[0], mask.shape[0])) + mask[:, None]).flatten(0, 1)
+    weights = dropout(scores.softmax(-1), layer.attention_dropout, layer.training)
+
+    tokens = linear((weights @ value).transpose(1, 2).flatten(2), layer.proj.weight, layer.proj.bias)
+    return to_map(dropout(tokens, layer.dropout, layer.training), size, window, shift)
+
+
+def _heads(layer: _Attention, tokens: Tensor, *, key_bias: bool) -> tuple[Tensor, ...]:
+    """Query, key and value, each (batch * windows, heads, tokens, channels / heads)."""
+    bias = layer.qkv.bias
+    if bias is not None and not key_bias:
+        bias = bias.clone()
+        bias.view(3, -1)[1].zero_()
+    packed = linear(tokens, layer.qkv.weight, bias).unflatten(-1, (3, layer.num_heads, -1))
+    return packed.permute(2, 0, 3, 1, 4).unbind()
+
+
+_IMAGE = ("forward", "shifted_window_attention")
+_VIDEO = (
+    "forward",
+    "shifted_window_attention_3d",
+    "_get_window_and_shift_size",
+    "_compute_pad_size_3d",
+    "_compute_attention_mask_3d",
+)
+
+SWAPS = (
+    Swap(ShiftedWindowAttention, _IMAGE, known={"bfb3a041444d"}),
+    Swap(ShiftedWindowAttentionV2, _IMAGE, known={"13b59b9d9d56"}),
+    Swap(ShiftedWindowAttention3d, _VIDEO, known={"fd67b789fb4c"}),
+)
