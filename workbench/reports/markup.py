@@ -18,9 +18,22 @@ from turbohtml.clean import Policy, Sanitizer
 
 __all__: list[str] = []
 
+_Attachments = dict[str, dict[str, str]]  # name -> media type -> base64
+
+
+class _Renderer(mistune.HTMLRenderer):
+    """Shows formulas as their TeX, since typesetting them would take a script."""
+
+    def inline_math(self, text: str) -> str:
+        return self.codespan(text)
+
+    def block_math(self, text: str) -> str:
+        return self.block_code(text)
+
+
 # The renderer lets everything through, and the sanitizer alone decides what stays.
 _MARKDOWN = mistune.create_markdown(
-    renderer=mistune.HTMLRenderer(escape=False, allow_harmful_protocols=True),
+    renderer=_Renderer(escape=False, allow_harmful_protocols=True),
     plugins=["table", "strikethrough", "math"],
 )
 _POLICY = replace(
@@ -40,11 +53,11 @@ def title(notebook: NotebookNode) -> str | None:
     return None
 
 
-def markdown(source: str, folder: Path | None = None, attachments: NotebookNode | None = None) -> Markup:
+def markdown(source: str, folder: Path | None = None, attachments: _Attachments | None = None) -> Markup:
     return clean(str(_MARKDOWN(source)), folder, attachments)
 
 
-def clean(html: str, folder: Path | None = None, attachments: NotebookNode | None = None) -> Markup:
+def clean(html: str, folder: Path | None = None, attachments: _Attachments | None = None) -> Markup:
     """Pictures in `folder` or `attachments` are embedded; others leave their alternative text."""
 
     def embed(tag: str, attribute: str, value: str) -> str | None:

@@ -66,9 +66,11 @@ class Results(BaseModel, frozen=True):
 
 def read_results(path: Path) -> Results:
     document = read_object(path, "a results file")
-    version = document.get("version")
-    if document.get("format") != FORMAT or type(version) is not int:
+    if document.get("format") != FORMAT:
         raise InputError(f"{path} is not a results file. `workbench report` writes one as TOPIC.json.")
+    version = document.get("version")
+    if not isinstance(version, int):
+        raise InputError(f"{path} is damaged (version: {version!r} is no integer). Run its report again.")
     if version > VERSION:
         raise InputError(
             f"{path} has results of version {version}, and this workbench reads up to {VERSION}. Upgrade it."

@@ -11,6 +11,7 @@ from nbformat.v4 import new_code_cell
 
 from tests.workbench_tests.reports.notebooks import contents, report, write_notebook, write_skipped
 from workbench.reports.execution import execute
+from workbench.reports.outputs import render
 from workbench.reports.topics import find_topics
 
 HANG = """\
@@ -55,6 +56,14 @@ def test_a_failure_that_papermill_would_miss_stops_the_notebook(tmp_path, cell, 
     assert failure.startswith(f"Cell 2 (`{cell.splitlines()[0]}`): ")
     assert cause in failure
     assert not (tmp_path / "went_on").exists()
+
+
+def test_interact_with_matplotlib_finishes_and_keeps_its_plots(tmp_path):
+    setup = "import ipywidgets as w, matplotlib.pyplot as plt\ndef draw(n=3): plt.plot(range(n)); plt.show()"
+    execution = run(tmp_path / "a.ipynb", setup, *["w.interact(draw);"] * 4, timeout=60)
+    assert execution.failure is None
+    pages = [render(cell.outputs, execution.notebook) for cell in execution.notebook.cells[2:]]
+    assert [page.count("<img") for page in pages] == [1] * 4
 
 
 def test_a_cell_tagged_as_raising_may_raise(tmp_path):

@@ -14,6 +14,7 @@ from nbformat.v4 import new_markdown_cell
 
 from tests.workbench_tests.reports.notebooks import read_json, report, write_notebook, write_skipped
 from workbench import resources
+from workbench.reports.markup import markdown
 from workbench.reports.results import read_results
 
 LABEL = "\"'); raise SystemExit  # <b>{x}</b>\n\\"
@@ -128,6 +129,10 @@ def test_a_page_folds_its_code_and_shows_tables_and_the_run(ran):
     assert page.td.text == "12 GB/s"
     assert page.nav.a["href"] == "index.html"
     assert "size = (256, 128)" in page.footer.text
+
+
+def test_a_formula_keeps_its_tex():
+    assert markdown("$a*b*c < d$").strip() == "<p><code>a*b*c &lt; d</code></p>"
 
 
 def test_executed_notebooks_are_valid(ran):
