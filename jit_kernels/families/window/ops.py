@@ -1,0 +1,159 @@
+"""`window_partition` and `window_merge`: argument checks, torch ops and autograd."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jit_kernels import backends
+from jit_kernels.families.family import needs_plain_torch, unwatched
+from jit_kernels.families.window import reference
+from jit_kernels.families.window.plan import FAMILY, Ints, output_shape, plan
+
+__all__ = ["window_merge", "window_partition"]
+
+PerAxis = int | Sequence[int]
+
+
+def window_partition(x: Tensor, window: PerAxis, shift: PerAxis = 0, *, pad_first: bool = True) -> Tensor:
+    """Rolls a map by `-shift`, pads it with zeros to whole windows, and cuts it into them.
+
+    Args:
+        x: `(B, H, W, C)` or `(B, D, H, W, C)`, of any dtype and strides.
+        window, shift: an int, or one int an axis.
+        pad_first: pad and then roll, as torchvision and transformers do; timm rolls first.
+
+    Returns:
+        A new contiguous tensor `(B * n, *window, C)`, with each image's n windows in row-major order.
+    """
+    rank = _rank("window_partition", "x", x)
+    window = per_axis("window_partition", "window", window, rank, positive=True)
+    shift = per_axis("window_partition", "shift", shift, rank)
+    if 0 in x.shape[1:-1]:
+        raise ValueError(
+            f"window_partition: x is {tuple(x.shape)}; only its batch and channels may be empty."
+        )
+    return _dispatch("partition", x, window, shift, bool(pad_first))
+
+
+def window_merge(windows: Tensor, size: PerAxis, shift: PerAxis = 0, *, pad_first: bool = True) -> Tensor:
+    """The inverse of `window_partition`, given the same `shift` and `pad_first`.
+
+    Args:
+        windows: `(B * n, *window, C)`, of any dtype and strides.
+        size: of the map without its padding; an int, or one int an axis.
+
+    Returns:
+        A new contiguous tensor `(B, *size, C)`.
+    """
+    rank = _rank("window_merge", "windows", windows)
+    size = per_axis("window_merge", "size", size, rank, positive=True)
+    shift = per_axis("window_merge", "shift", shift, rank)
+    total, *window, _ = windows.shape
+    if 0 in window:
+        raise ValueError(f"window_merge: windows is {tuple(windows.shape)}; a window cannot be empty.")
+    if total % (count := math.prod(reference.window_counts(size, window))):
+        raise ValueError(
+            f"window_merge: a map of size {size} has {count} windows of {tuple(window)}, but windows holds "
+            f"{total}, which is no multiple of that. Pass the size of the map that was partitioned."
+        )
+    return _dispatch("merge", windows, size, shift, bool(pad_first))
+
+
+def _rank(op: str, name: str, tensor: Tensor) -> int:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{op}: {name} must be a tensor, not {type(tensor).__name__}.")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(f"{op}: {name} is sparse, nested or quantised; pass a plain dense tensor.")
+    if tensor.ndim not in (4, 5):
+        raise ValueError(
+            f"{op}: {name} is {tuple(tensor.shape)}, but needs a first axis, two or three spatial axes, and "
+            "channels last. View flattened tokens as (B, H, W, C)."
+        )
+    return tensor.ndim - 2
+
+
+def per_axis(op: str, name: str, given: Any, rank: int, *, positive: bool = False) -> Ints:
+    values = tuple(given) if isinstance(given, (tuple, list)) else (given,) * rank
+    if len(values) != rank:
+        raise ValueError(
+            f"{op}: {name} is {given!r}, but there are {rank} spatial axes; give one int or {rank}."
+        )
+    for value in values:
+        if type(value) is not int and not _is_index(value):
+            raise TypeError(
+                f"{op}: {name} is {given!r}; give an int, or one int for each of the {rank} axes."
+            )
+        if positive and value < 1:
+            raise ValueError(f"{op}: {name} is {given!r}, but must be at least 1 on every axis.")
+    return values
+
+
+def _is_index(value: Any) -> bool:
+    if isinstance(value, Tensor):  # how torch.jit.trace hands out sizes
+        return value.ndim == 0 and value.dtype == torch.int64
+    return isinstance(value, (Integral, torch.SymInt)) and not isinstance(value, bool)
+
+
+def _dispatch(kernel: str, source: Tensor, extents: Ints, shift: Ints, pad_first: bool) -> Tensor:
+    if unwatched(source):
+        return _run(kernel, source, extents, shift, pad_first, backends.chosen())
+    if needs_plain_torch(f"window_{kernel}"):
+        return _reference(kernel, source, extents, shift, pad_first)
+    return _OPS[kernel](source, extents, shift, pad_first, backends.chosen())
+
+
+def _run(
+    kernel: str, source: Tensor, extents: Sequence[int], shift: Sequence[int], pad_first: bool, choice: str
+) -> Tensor:
+    extents, shift = tuple(map(int, extents)), tuple(map(int, shift))
+    toolchain = FAMILY.toolchain(choice, source.device)
+    if source.numel() == 0:
+        return _empty(kernel, source, extents)
+    if toolchain is None:
+        return _reference(kernel, source, extents, shift, pad_first)
+    layout = (source.shape, source.stride(), source.itemsize, source.data_ptr() % 16)
+    chosen = plan(kernel, *layout, extents, shift, pad_first)
+    output = source.new_empty(chosen.output_shape)
+    chosen.launch.on(toolchain, source, output, chosen.geometry)
+    return output
+
+
+def _reference(kernel: str, source: Tensor, extents: Ints, shift: Ints, pad_first: bool) -> Tensor:
+    output = getattr(reference, kernel)(source, extents, shift, pad_first)
+    # With one window and no shift the reference is a view, and the kernels' result never is.
+    shared = torch._C._is_alias_of(output, source)  # type: ignore[attr-defined]
+    return output.clone(memory_format=torch.contiguous_format) if shared else output.contiguous()
+
+
+def _empty(kernel: str, source: Tensor, extents: Sequence[int], *_: Any) -> Tensor:
+    return source.new_empty(output_shape(kernel, tuple(source.shape), tuple(extents)))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    source, _, *rest = inputs
+    ctx.arguments = (source.shape[1:-1], *rest)
+
+
+def _backward(adjoint: str, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return _OPS[adjoint](gradient, *ctx.arguments), None, None, None, None
+
+
+def _register(kernel: str, adjoint: str) -> Any:
+    name = f"jit_kernels::window_{kernel}"
+    schema = "(Tensor source, SymInt[] extents, SymInt[] shift, bool pad_first, str backend) -> Tensor"
+    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(name, "default", partial(_run, kernel))
+    torch.library.register_fake(name, partial(_empty, kernel))
+    torch.library.register_autograd(name, partial(_backward, adjoint), setup_context=_remember)
+    return getattr(torch.ops.jit_kernels, f"window_{kernel}").default
+
+
+_OPS = {
+    "partition": _register("partition", adjoint="merge"),
+    "merge": _register("merge", adjoint="partition"),
+}

@@ -1,0 +1,29 @@
+// Types that move through memory in one instruction.
+#pragma once
+
+#include <stdint.h>
+
+namespace jk {
+
+// N elements, aligned to their whole size. jk.load checks a tensor's dtype and address against it.
+template <typename T, int N>
+struct alignas(sizeof(T) * N) Pack {
+  using Element = T;
+  T at[N];
+};
+
+// `Width` bytes of any dtype: 1, 2, 4, 8 or 16.
+template <int Width>
+struct alignas(Width) Bytes {
+  uint32_t words[Width / 4];
+};
+template <>
+struct Bytes<2> {
+  uint16_t word;
+};
+template <>
+struct Bytes<1> {
+  uint8_t word;
+};
+
+}  // namespace jk

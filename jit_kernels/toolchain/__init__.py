@@ -1,0 +1,3 @@
+"""From a source file to a launch: find the compiler, key the cache, build, explain errors, launch."""
+
+__all__: list[str] = []

@@ -1,0 +1,113 @@
+"""The CUDA toolchain: which nvcc, for which cards, with which flags."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from jit_kernels.errors import BackendError
+from jit_kernels.toolchain.extension import compile_library
+from jit_kernels.toolchain.native import NativeToolchain
+from jit_kernels.toolchain.programs import WINDOWS, Program, host_compiler, msvc_environment, run
+
+__all__: list[str] = []
+
+_NVCC = "nvcc.exe" if WINDOWS else "nvcc"
+_DEFAULT_HOME = Path("/usr/local/cuda")
+
+
+@dataclass(frozen=True)
+class Cuda(NativeToolchain):
+    name: ClassVar[str] = "cuda"
+    device_type: ClassVar[str] = "cuda"
+
+    nvcc: Program
+    host: Program
+    architectures: tuple[str, ...]
+
+    @classmethod
+    def find(cls, architectures: Sequence[str] = ()) -> "Cuda":
+        """For the named architectures, or else for those of the cards at hand."""
+        if not torch.version.cuda:
+            raise BackendError(
+                f"torch {torch.__version__} was built without CUDA. Install a CUDA build of it."
+            )
+        if not architectures:
+            if not torch.cuda.is_available():
+                raise BackendError('torch sees no CUDA GPU. To build without one, pass jk.load arch="sm_90".')
+            cards = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+            architectures = [f"sm_{major}{minor}" for major, minor in cards]
+        return cls(find_nvcc(), host_compiler(), tuple(sorted(set(architectures))))
+
+    def __str__(self) -> str:
+        return f"nvcc {_release(self.nvcc)} for {', '.join(self.architectures)}"
+
+    def preprocess(self, source: Path, flags: Sequence[str]) -> str:
+        command = [str(self.nvcc.path), "-E", *self._flags(self.architectures[:1]), *flags, source.name]
+        return run(command, source.parent, msvc_environment())
+
+    def compile(self, entry: Path, flags: Sequence[str]) -> Path:
+        home = self.nvcc.path.parents[1]
+        return compile_library(
+            entry,
+            cxx=self.host.path,
+            flags=[*self._flags(self.architectures), *flags],
+            link_flags=[] if WINDOWS else _link_runtime(home, entry.parent),
+            homes={"CUDA_HOME": home},
+        )
+
+    def _flags(self, architectures: Sequence[str]) -> list[str]:
+        flags = [f"-gencode=arch=compute_{name[3:]},code={name}" for name in architectures]
+        flags += ["-O3", "-lineinfo", "-ccbin", str(self.host.path)]
+        # With hidden symbols, two versions of a kernel can live in one process. MSVC hides them by default,
+        # and on Windows torch names the C++ standard itself.
+        return flags if WINDOWS else [*flags, "-std=c++17", "-Xcompiler=-fvisibility=hidden"]
+
+
+def find_nvcc() -> Program:
+    """The first nvcc of the same major release as torch's CUDA; another might not run on this driver."""
+    major = str(torch.version.cuda).partition(".")[0]
+    others = []
+    for path in dict.fromkeys(path.resolve() for path in _candidates(major) if path.is_file()):
+        nvcc = Program.at(path)
+        if _release(nvcc).partition(".")[0] == major:
+            return nvcc
+        others.append(f" ({path} is release {_release(nvcc)})")
+    wheels = '`pip install ".[nvcc]"` in your clone of Kernel Workbench, or ' if int(major) >= 13 else ""
+    raise BackendError(
+        f"no nvcc for CUDA {major} was found{''.join(others)}. Get one with {wheels}"
+        f"`conda install -c conda-forge cuda-nvcc={major}`, or set CUDA_HOME to a toolkit."
+    )
+
+
+def _candidates(major: str) -> Iterator[Path]:
+    homes = [Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
+    yield from (home / "bin" / _NVCC for home in [*homes, *_wheel_homes(major), Path(sys.prefix)])
+    if on_path := shutil.which(_NVCC):
+        yield Path(on_path)
+    yield _DEFAULT_HOME / "bin" / _NVCC
+
+
+def _wheel_homes(major: str) -> list[Path]:
+    return [Path(folder, "nvidia", f"cu{major}") for folder in sys.path if folder]
+
+
+def _release(nvcc: Program) -> str:
+    release = re.search(r"release (\d+\.\d+)", nvcc.version)
+    return release[1] if release else "unknown"
+
+
+def _link_runtime(home: Path, folder: Path) -> list[str]:
+    """torch links with -lcudart, and NVIDIA's wheels have only the versioned name: make the other."""
+    major = str(torch.version.cuda).partition(".")[0]
+    for place in (home, *_wheel_homes(major)):
+        for runtime in (*place.glob(f"lib*/libcudart.so.{major}"), *place.glob("targets/*/lib/libcudart.so")):
+            (folder / "libcudart.so").symlink_to(runtime)
+            return ["-L.", "-Xlinker", "-rpath", "-Xlinker", str(runtime.parent)]
+    return []

@@ -1,0 +1,38 @@
+"""Turns a compiler's log into an exception that shows the user's file, line and message."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from jit_kernels.errors import CompileError
+from jit_kernels.toolchain.sources import Source
+
+__all__: list[str] = []
+
+_SHOWN = 5
+# nvcc and MSVC write `file(12): error`, gcc and clang `file:12:5: error`.
+_ERROR = re.compile(
+    r"^(?P<file>.+?)(?:\((?P<nvcc>\d+)(?:,\d+)?\) ?|:(?P<gcc>\d+)(?::\d+)?): "
+    r"(?:fatal |catastrophic )?error[^:\n]*: (?P<message>.*)$",
+    re.MULTILINE,
+)
+
+
+def explain(log: str, sources: Sequence[Source], compiler: str) -> CompileError:
+    lines = {source.origin: source.text.split("\n") for source in sources}
+    errors = list(
+        dict.fromkeys(
+            (Path(found["file"]), int(found["nvcc"] or found["gcc"]), found["message"].strip())
+            for found in _ERROR.finditer(log)
+        )
+    )
+    report = [f"{compiler} could not build {sources[0].origin}:"]
+    for file, line, message in errors[:_SHOWN]:
+        report.append(f"{file}:{line}: {message}")
+        report += [f"    {text.strip()}" for text in lines.get(file, [])[line - 1 : line]]
+    if len(errors) > _SHOWN:
+        report.append(f"... and {len(errors) - _SHOWN} more; the exception's `log` holds them all.")
+    if not any(file in lines for file, _, _ in errors):
+        # The cause lies elsewhere (a flag, the linker, a template in a header), so the log itself is needed.
+        report += [text[:300] for text in log.strip().splitlines()[-20:]]
+    return CompileError("\n".join(report), log, *(errors[0][:2] if errors else ()))

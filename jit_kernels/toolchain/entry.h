@@ -1,0 +1,137 @@
+// The C interface of every library that the loader builds. It follows the user's source, and the loader
+// appends the table of kernels. Each kernel's parameter types are read off its own function type.
+
+#include <stddef.h>
+#include <string.h>
+
+#include <type_traits>
+
+#ifdef _WIN32
+#define JK_EXPORT extern "C" __declspec(dllexport)
+#else
+#define JK_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+// Declared only, so that a source with no half types does not pay for their headers.
+struct __half;
+struct __half2;
+struct __nv_bfloat16;
+struct __nv_bfloat162;
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
+
+namespace jk::entry {
+
+struct Parameter {
+  const char* scalar;  // torch's name for the type of the value, or of what it points to; "" if it has none
+  int size;
+  int alignment;  // of what it points to
+  bool pointer;
+  bool writable;
+};
+
+struct Kernel {
+  const void* function;
+  const Parameter* parameters;
+  int count;
+};
+
+// What Python sends. The arguments follow it, packed with no padding.
+#pragma pack(push, 1)
+struct Launch {
+  void* stream;
+  int device, kernel;
+  unsigned grid[3], block[3], shared_bytes;
+};
+#pragma pack(pop)
+
+template <typename T, typename... Any>
+constexpr bool is_any = (std::is_same_v<T, Any> || ...);
+
+// A struct names the dtype that it is made of with `using Element = ...`.
+template <typename T, typename = void>
+constexpr bool has_element = false;
+template <typename T>
+constexpr bool has_element<T, std::void_t<typename T::Element>> = true;
+
+template <typename T>
+constexpr const char* scalar_name() {
+  if constexpr (std::is_enum_v<T>) return scalar_name<std::underlying_type_t<T>>();
+  else if constexpr (is_any<T, bool>) return "bool";
+  else if constexpr (is_any<T, float>) return "float32";
+  else if constexpr (is_any<T, double>) return "float64";
+  else if constexpr (is_any<T, __half>) return "float16";
+  else if constexpr (is_any<T, __nv_bfloat16>) return "bfloat16";
+  else if constexpr (std::is_integral_v<T> && std::is_signed_v<T>)
+    return sizeof(T) == 1 ? "int8" : sizeof(T) == 2 ? "int16" : sizeof(T) == 4 ? "int32" : "int64";
+  else if constexpr (std::is_integral_v<T>)
+    return sizeof(T) == 1 ? "uint8" : sizeof(T) == 2 ? "uint16" : sizeof(T) == 4 ? "uint32" : "uint64";
+  else return "";
+}
+
+// Vectors of integers stay nameless, since kernels use them to move bytes of any dtype.
+template <typename T>
+constexpr const char* element_name() {
+  if constexpr (is_any<T, float2, float3, float4>) return "float32";
+  else if constexpr (is_any<T, double2>) return "float64";
+  else if constexpr (is_any<T, __half2>) return "float16";
+  else if constexpr (is_any<T, __nv_bfloat162>) return "bfloat16";
+  else if constexpr (is_any<T, __nv_fp8_e4m3>) return "float8_e4m3fn";
+  else if constexpr (is_any<T, __nv_fp8_e5m2>) return "float8_e5m2";
+  else if constexpr (has_element<T>) return element_name<typename T::Element>();
+  else return scalar_name<T>();
+}
+
+template <typename T>
+constexpr Parameter parameter() {
+  if constexpr (std::is_pointer_v<T>) {
+    using Target = std::remove_all_extents_t<std::remove_pointer_t<T>>;
+    using Element = std::remove_cv_t<Target>;
+    using Sized = std::conditional_t<std::is_void_v<Element>, char, Element>;
+    return {element_name<Element>(), sizeof(T), alignof(Sized), true, !std::is_const_v<Target>};
+  } else {
+    return {scalar_name<T>(), sizeof(T), alignof(T), false, false};
+  }
+}
+
+template <typename... Arguments>
+Kernel describe(void (*function)(Arguments...)) {
+  static const Parameter parameters[] = {parameter<Arguments>()..., {}};
+  return {reinterpret_cast<const void*>(function), parameters, sizeof...(Arguments)};
+}
+
+extern const Kernel kernels[];
+
+inline cudaError_t launch(const Launch& launch, char* packed) {
+  const Kernel& kernel = kernels[launch.kernel];
+  void* arguments[256];  // the limit that Python states
+  for (int i = 0; i < kernel.count; packed += kernel.parameters[i++].size) arguments[i] = packed;
+  if (launch.shared_bytes > 0) {
+    // More than 48 KiB must be asked for. If it is refused, the launch fails and says so.
+    (void)cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.shared_bytes);
+  }
+  return cudaLaunchKernel(kernel.function, dim3(launch.grid[0], launch.grid[1], launch.grid[2]),
+                          dim3(launch.block[0], launch.block[1], launch.block[2]), arguments, launch.shared_bytes,
+                          static_cast<cudaStream_t>(launch.stream));
+}
+
+}  // namespace jk::entry
+
+JK_EXPORT const jk::entry::Parameter* jk_parameters(int kernel, int* count) {
+  *count = jk::entry::kernels[kernel].count;
+  return jk::entry::kernels[kernel].parameters;
+}
+
+// Returns null, or what went wrong.
+JK_EXPORT const char* jk_launch(char* packet) {
+  jk::entry::Launch launch;
+  memcpy(&launch, packet, sizeof launch);
+  int current = launch.device;
+  cudaError_t status = cudaGetDevice(&current);
+  if (status == cudaSuccess && current != launch.device) status = cudaSetDevice(launch.device);
+  if (status == cudaSuccess) status = jk::entry::launch(launch, packet + sizeof launch);
+  if (current != launch.device) (void)cudaSetDevice(current);
+  if (status == cudaSuccess) return nullptr;
+  (void)cudaGetLastError();  // or torch would blame its own next launch
+  return cudaGetErrorString(status);
+}

@@ -1,0 +1,57 @@
+"""What the launcher asks of a back end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import torch
+
+from jit_kernels.toolchain.declarations import Declaration
+from jit_kernels.toolchain.signature import Signature
+from jit_kernels.toolchain.sources import Source
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that the user's side puts into a build."""
+
+    sources: tuple[Source, ...]
+    instances: tuple[str, ...] = ()
+    """Kernels to build besides the plain ones, such as "scale<float, 4>"."""
+    defines: tuple[tuple[str, str], ...] = ()
+    include_dirs: tuple[Path, ...] = ()
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of one launch."""
+
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Function:
+    signature: Signature
+    launch: Callable[[Shape, torch.device, Sequence[Any], bytes], None]
+    """Takes the arguments twice: as they were given, and packed by the signature."""
+
+
+@dataclass(frozen=True)
+class Library:
+    path: Path
+    declarations: Sequence[Declaration]
+    functions: Mapping[str, Function]
+
+
+class Toolchain(Protocol):
+    name: ClassVar[str]
+    device_type: ClassVar[str]
+    """Of the tensors that its kernels take."""
+
+    def build(self, recipe: Recipe) -> Library: ...

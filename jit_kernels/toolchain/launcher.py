@@ -1,0 +1,193 @@
+"""`jk.load`: a source file becomes a module, and `module.name[grid, block](*args)` launches a kernel."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from jit_kernels import backends
+from jit_kernels.toolchain.interface import Function, Library, Recipe, Shape, Toolchain
+from jit_kernels.toolchain.sources import snapshot
+
+__all__ = ["load"]
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_BLOCK_LIMITS = (1024, 1024, 64)
+_MAX_THREADS = 1024
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    instances: Iterable[str] = (),
+    defines: Mapping[str, object] | None = None,
+    include_dirs: Iterable[str | os.PathLike[str]] = (),
+    flags: Iterable[str] = (),
+    arch: str | None = None,
+) -> "Module":
+    """Builds the kernels in a source file, or takes them from the cache.
+
+    Args:
+        path: a file of `__global__` functions. It is read now; load it again to pick up an edit.
+        instances: templates to build in the same go, such as "scale<float, 4>". Any other is built when
+            `module["scale<half, 8>"]` is first launched.
+        defines: macros, by name.
+        include_dirs: folders to search for headers.
+        flags: more flags for the compiler.
+        arch: such as "sm_90", in place of the GPU at hand. Building then needs no GPU.
+    """
+    folders = tuple(Path(folder).expanduser().resolve() for folder in _listed("include_dirs", include_dirs))
+    recipe = Recipe(
+        snapshot(Path(path).expanduser(), folders),
+        tuple(dict.fromkeys(map(_canonical, _listed("instances", instances)))),
+        tuple(sorted(_define(name, value) for name, value in (defines or {}).items())),
+        folders,
+        tuple(map(str, _listed("flags", flags))),
+    )
+    backends.toolchain.cache_clear()  # the compiler may have changed since the last load
+    module = Module(recipe, backends.toolchain_for(arch) if arch else None)
+    module._library(module._toolchain())
+    return module
+
+
+class Module:
+    """The kernels of one source. Its own attributes start with an underscore, to leave all names to them."""
+
+    def __init__(self, recipe: Recipe, default: Toolchain | None = None) -> None:
+        self._recipe, self._default = recipe, default
+        self._libraries: dict[Toolchain, Library] = {}
+        self._kernels: dict[str, Kernel] = {}
+
+    def __getattr__(self, name: str) -> "Kernel":
+        if name.startswith("__") or name in ("_recipe", "_default", "_libraries", "_kernels"):
+            raise AttributeError(name)
+        library = self._library(self._toolchain())
+        found = [kernel for kernel in library.declarations if kernel.name == name] or [
+            kernel for kernel in library.declarations if kernel.name.endswith(f"::{name}")
+        ]
+        file = self._recipe.sources[0].origin.name
+        if not found:
+            raise AttributeError(f"{file} has no kernel `{name}`; it has: {', '.join(dir(self)) or 'none'}.")
+        if len(found) > 1:
+            raise AttributeError(
+                f"{file} has {len(found)} kernels called `{name}`. Give overloads their own names, "
+                f'and name a namespace as in module["space::{name}"].'
+            )
+        if found[0].template:
+            raise AttributeError(
+                f'`{name}` is a template: give its arguments, as in module["{name}<float>"].'
+            )
+        setattr(self, name, self[found[0].name])
+        return self[found[0].name]
+
+    def __getitem__(self, name: str) -> "Kernel":
+        if name not in self._kernels:
+            self._kernels[name] = Kernel(self, _canonical(name))
+        return self._kernels[name]
+
+    def __dir__(self) -> list[str]:
+        return sorted({kernel.name for kernel in self._library(self._toolchain()).declarations})
+
+    def __repr__(self) -> str:
+        library = self._library(self._toolchain())
+        lines = [str(function.signature) for function in library.functions.values()]
+        lines += [f"{kernel.name}<...>" for kernel in library.declarations if kernel.template]
+        return "\n  ".join([f"{self._recipe.sources[0].origin.name}, built by {self._toolchain()}:", *lines])
+
+    def _toolchain(self) -> Toolchain:
+        choice = backends.chosen()
+        return self._default if self._default and choice == backends.AUTO else backends.toolchain(choice)
+
+    def _library(self, toolchain: Toolchain) -> Library:
+        if toolchain not in self._libraries:
+            self._libraries[toolchain] = toolchain.build(self._recipe)
+        return self._libraries[toolchain]
+
+
+class Kernel:
+    """Index it with a grid, a block and, if it needs any, bytes of dynamic shared memory; then call that."""
+
+    def __init__(self, module: Module, name: str) -> None:
+        self.module, self.name = module, name
+        self._functions: dict[Toolchain, Function] = {}
+
+    def __getitem__(self, shape: Any) -> "Launch":
+        if not isinstance(shape, tuple) or len(shape) not in (2, 3):
+            raise TypeError(f"{self.name}: launch it as {self.name}[grid, block](...), not [{shape!r}].")
+        grid = self._extents("grid", shape[0], 0, _GRID_LIMITS)
+        block = self._extents("block", shape[1], 1, _BLOCK_LIMITS)
+        if math.prod(block) > _MAX_THREADS:
+            raise ValueError(f"{self.name}: block {block} has more than {_MAX_THREADS} threads.")
+        shared = shape[2] if len(shape) == 3 else 0
+        if not isinstance(shared, Integral) or not 0 <= int(shared) < 2**31:
+            raise ValueError(
+                f"{self.name}: the third index is bytes of dynamic shared memory, not {shared!r}."
+            )
+        return Launch(self, Shape(grid, block, int(shared)))
+
+    def __call__(self, *_: Any) -> None:
+        raise TypeError(f"{self.name}: give a grid and a block first, as in {self.name}[grid, block](...).")
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name} of {self.module._recipe.sources[0].origin.name}>"
+
+    def function(self, toolchain: Toolchain) -> Function:
+        if (function := self._functions.get(toolchain)) is None:
+            library = self.module._library(toolchain)
+            if self.name not in library.functions:
+                library = toolchain.build(replace(self.module._recipe, instances=(self.name,)))
+            function = self._functions[toolchain] = library.functions[self.name]
+        return function
+
+    def _extents(self, what: str, given: Any, least: int, limits: tuple[int, ...]) -> tuple[int, int, int]:
+        extents = given if isinstance(given, tuple | list) else (given,)
+        if not 1 <= len(extents) <= 3 or not all(type(n) is int or isinstance(n, Integral) for n in extents):
+            raise TypeError(f"{self.name}: {what} is an int or up to three ints, not {given!r}.")
+        x, y, z, *_ = (*map(int, extents), 1, 1)
+        if min(x, y, z) < least or x > limits[0] or y > limits[1] or z > limits[2]:
+            raise ValueError(f"{self.name}: {what} is {given!r}; its extents go from {least} up to {limits}.")
+        return x, y, z
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    shape: Shape
+
+    def __call__(self, *arguments: Any) -> None:
+        self.on(self.kernel.module._toolchain(), *arguments)
+
+    def on(self, toolchain: Toolchain, *arguments: Any) -> None:
+        """Launches on that back end, whatever this thread has chosen."""
+        function = self.kernel.function(toolchain)
+        device, packed = function.signature.pack(arguments, toolchain.device_type)
+        backends.note(toolchain.name)
+        if 0 not in self.shape.grid:
+            device = device or torch.empty(0, device=toolchain.device_type).device
+            function.launch(self.shape, device, arguments, packed)
+
+
+def _listed(name: str, values: Iterable[Any]) -> list[Any]:
+    if isinstance(values, str | os.PathLike):
+        raise TypeError(f"jk.load: {name} is a list; write {name}=[{values!r}].")
+    return list(values)
+
+
+def _canonical(name: str) -> str:
+    """One spelling for each instance of a template."""
+    if not isinstance(name, str) or not re.fullmatch(r"\s*[A-Za-z_][\w:]*\s*(<[^;{}#\n]*>)?\s*", name):
+        raise ValueError(f'{name!r} does not name a kernel; write it as in "add" or "add<float, 4>".')
+    return re.sub(r"\s*([<>,])\s*", r"\1", " ".join(name.split())).replace(",", ", ")
+
+
+def _define(name: str, value: object) -> tuple[str, str]:
+    text = str(int(value) if isinstance(value, bool) else value)
+    if not (isinstance(name, str) and name.isidentifier()) or "\n" in text:
+        raise ValueError(f"jk.load: defines maps a macro's name to one line, not {name!r} to {value!r}.")
+    return name, text

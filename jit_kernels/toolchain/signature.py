@@ -1,0 +1,157 @@
+"""Checks Python arguments against a kernel's own parameter types, and packs them for the launch."""
+
+import ctypes
+import math
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__: list[str] = []
+
+MAX_PARAMETERS = 256
+
+_ADDRESS = struct.Struct("=Q").pack
+_FLOATS = {"float16": "=e", "float32": "=f", "float64": "=d"}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    scalar: str
+    """torch's name for the type of the value, or of what it points to; empty for a struct or void."""
+    size: int
+    alignment: int
+    pointer: bool
+    writable: bool
+
+    def __str__(self) -> str:
+        if not self.pointer:
+            return f"{self.scalar or f'struct[{self.size} bytes]'} {self.name}".strip()
+        return f"{'' if self.writable else 'const '}{self.scalar or 'any'}* {self.name}".strip()
+
+
+class Signature:
+    def __init__(self, name: str, parameters: Sequence[Parameter]) -> None:
+        self.name, self.parameters = name, parameters
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(map(str, self.parameters))})"
+
+    def pack(self, arguments: Sequence[Any], device_type: str) -> tuple[torch.device | None, bytes]:
+        """The tensors' device, and the arguments' bytes with no padding."""
+        if len(arguments) != len(self.parameters):
+            raise TypeError(
+                f"{self} takes {len(self.parameters)} arguments, but {len(arguments)} were given."
+            )
+        device, packed = None, b""
+        for position, (packer, value) in enumerate(zip(self._packers, arguments, strict=True)):
+            try:
+                packed += packer(value)
+                if isinstance(value, Tensor) and value.device != device:
+                    device = _same_device(value.device, device, device_type)
+            except (TypeError, ValueError) as error:
+                name = self.parameters[position].name
+                label = f"`{name}`" if name else f"argument {position + 1}"
+                raise type(error)(f"{self.name}: {label} {error} The kernel is {self}.") from None
+        return device, packed
+
+    @cached_property
+    def _packers(self) -> list[Callable[[Any], bytes]]:
+        if len(self.parameters) > MAX_PARAMETERS:
+            raise TypeError(
+                f"{self.name} has more than {MAX_PARAMETERS} parameters; gather them in a struct."
+            )
+        return [_packer(parameter) for parameter in self.parameters]
+
+
+def _same_device(device: torch.device, earlier: torch.device | None, device_type: str) -> torch.device:
+    if earlier is not None:
+        raise ValueError(f"is on {device}, but an earlier tensor is on {earlier}. Move them to one device.")
+    if device.type != device_type:
+        raise ValueError(
+            f'is on {device}, and this back end takes {device_type} tensors: use .to("{device_type}").'
+        )
+    return device
+
+
+def _packer(parameter: Parameter) -> Callable[[Any], bytes]:
+    if parameter.pointer:
+        return _tensor_packer(parameter)
+    if "float" in parameter.scalar:
+        return _float_packer(parameter)
+    return _integer_packer(parameter) if parameter.scalar else _struct_packer(parameter)
+
+
+def _tensor_packer(parameter: Parameter) -> Callable[[Any], bytes]:
+    dtype = getattr(torch, parameter.scalar) if parameter.scalar else None
+    alignment = parameter.alignment
+
+    def pack(value: Any) -> bytes:
+        if not isinstance(value, Tensor):
+            if value is None:
+                return _ADDRESS(0)
+            raise TypeError(f"is a pointer and takes a tensor or None, not {_kind(value)}.")
+        if dtype is not None and value.dtype != dtype:
+            raise TypeError(f"takes a {dtype} tensor, not {value.dtype}. Convert it with .to({dtype}).")
+        if value.layout != torch.strided or value.is_nested or value.is_conj() or value.is_neg():
+            raise TypeError("is sparse, nested or lazily conjugated, so its memory does not hold its values.")
+        address = value.data_ptr()
+        if address % alignment:
+            raise ValueError(
+                f"must start on a multiple of {alignment} bytes, and this view does not: clone it."
+            )
+        return _ADDRESS(address)
+
+    return pack
+
+
+def _integer_packer(parameter: Parameter) -> Callable[[Any], bytes]:
+    signed = parameter.scalar.startswith("int")
+    bits = 1 if parameter.scalar == "bool" else 8 * parameter.size - signed
+    least, most = -(1 << bits) if signed else 0, (1 << bits) - 1
+
+    def pack(value: Any) -> bytes:
+        if type(value) is not int and not isinstance(value, Integral):
+            raise TypeError(f"takes {'a bool' if bits == 1 else 'an int'}, not {_kind(value)}.")
+        if not least <= (value := int(value)) <= most:
+            raise ValueError(f"is {value}, outside the range of {parameter.scalar} ({least} to {most}).")
+        return value.to_bytes(parameter.size, "little", signed=signed)
+
+    return pack
+
+
+def _float_packer(parameter: Parameter) -> Callable[[Any], bytes]:
+    dtype = getattr(torch, parameter.scalar)
+    largest = torch.finfo(dtype).max
+
+    def pack(value: Any) -> bytes:
+        if type(value) is not float and not issubclass(type(value), Real):
+            raise TypeError(f"takes a number, not {_kind(value)}.")
+        if math.inf > abs(value) > largest:
+            raise ValueError(f"is {value}, outside the range of {parameter.scalar} (±{largest:.4g}).")
+        if parameter.scalar in _FLOATS:
+            return struct.pack(_FLOATS[parameter.scalar], value)
+        return struct.pack("=h", torch.tensor(value, dtype=dtype, device="cpu").view(torch.int16).item())
+
+    return pack
+
+
+def _struct_packer(parameter: Parameter) -> Callable[[Any], bytes]:
+    def pack(value: Any) -> bytes:
+        if not isinstance(value, bytes | ctypes.Structure | ctypes.Array):
+            raise TypeError(f"is a struct and takes a ctypes.Structure or bytes, not {_kind(value)}.")
+        if len(raw := bytes(value)) != parameter.size:
+            raise ValueError(f"is a struct of {parameter.size} bytes, but {len(raw)} were given.")
+        return raw
+
+    return pack
+
+
+def _kind(value: Any) -> str:
+    return "a tensor (use .item() for its value)" if isinstance(value, Tensor) else type(value).__name__
