@@ -1,3 +1,6 @@
 """Timing, ceilings, accuracy and the machine's description."""
 
-__all__: list[str] = []
+from workbench.measure.machine import default_device
+from workbench.measure.timings import Benchmark
+
+__all__ = ["Benchmark", "default_device"]

@@ -10,7 +10,15 @@ import torch
 
 __all__: list[str] = []
 
-_PACKAGES = ("kernel-workbench", "triton", "timm", "torchvision", "transformers", "diffusers", "comfy-kitchen")
+_PACKAGES = (
+    "kernel-workbench",
+    "triton",
+    "timm",
+    "torchvision",
+    "transformers",
+    "diffusers",
+    "comfy-kitchen",
+)
 
 
 @dataclass(frozen=True)

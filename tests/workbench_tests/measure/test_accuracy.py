@@ -1,0 +1,115 @@
+import pytest
+import torch
+
+import workbench as wb
+from workbench.errors import CheckError, InputError
+from workbench.measure import deviation
+
+
+def same(x):
+    return x.clone()
+
+
+def spoiled(index, value):
+    def fn(x):
+        y = x.clone()
+        y[index] = value
+        return y
+
+    return fn
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_correct_rounding_is_within_half_an_ulp(device, dtype):
+    result = wb.check(lambda x: x * x, torch.square, torch.rand(4096, device=device).add(1).to(dtype))
+    assert 0.45 < result.ulps <= 0.5
+    assert "Check passed" in str(result)
+
+
+def test_the_worst_element_is_found_in_any_chunk(device, monkeypatch):
+    monkeypatch.setattr(deviation, "_CHUNK", 7)
+    x = torch.ones(4, 5, dtype=torch.bfloat16, device=device)
+    with pytest.raises(CheckError, match=r"off by 8 ulps of bfloat16 .* Worst: 1.0625 for 1 at \(2, 3\)"):
+        wb.check(spoiled((2, 3), 1 + 8 / 128), same, x)
+    assert wb.check(spoiled((2, 3), 1 + 8 / 128), same, x, ulps=8).relative == pytest.approx(0.0625 / 20**0.5)
+
+
+def test_a_small_error_in_every_element_fails_by_its_norm(device):
+    with pytest.raises(CheckError, match=r"0\.016 in relative norm"):
+        wb.check(lambda x: x + 2 / 128, same, torch.ones(64, dtype=torch.bfloat16, device=device))
+
+
+def test_tiny_values_get_no_absolute_allowance(device):
+    with pytest.raises(CheckError, match="off by"):
+        wb.check(torch.zeros_like, same, torch.full((8,), 1e-30, device=device))
+
+
+def test_nan_fails_even_where_the_reference_has_it(device):
+    with pytest.raises(CheckError, match=r"NaN .* 1 of 2 elements, first at \(1,\)"):
+        wb.check(torch.sqrt, torch.sqrt, torch.tensor([1.0, -1.0], device=device), ulps=float("inf"))
+
+
+def test_infinity_passes_only_where_the_true_value_overflows(device):
+    x = torch.tensor([2.0, 300.0], dtype=torch.float16, device=device)
+    assert wb.check(torch.square, torch.square, x).ulps == 0
+    with pytest.raises(CheckError, match="inf for 300"):
+        wb.check(spoiled(1, torch.inf), same, x)
+
+
+def test_large_integers_must_be_equal(device):
+    with pytest.raises(CheckError, match="off by 1 ulps of int64"):
+        wb.check(lambda x: x + 1, same, torch.tensor([2**60], device=device))
+
+
+def test_complex_outputs_are_compared_in_both_parts(device):
+    x = torch.randn(8, dtype=torch.complex64, device=device)
+    assert wb.check(same, same, x).ulps == 0
+    with pytest.raises(CheckError, match="off by"):
+        wb.check(torch.conj, same, x)
+
+
+def test_an_unwritten_element_is_noticed_even_if_the_memory_held_the_answer(device):
+    def forgets_the_tail(x):
+        out = torch.empty_like(x)
+        if not torch.are_deterministic_algorithms_enabled():
+            out.copy_(x)  # as a reused block would
+        out[:-1] = x[:-1]
+        return out
+
+    with pytest.raises(CheckError, match=r"never written in 1 of 8 elements, first at \(7,\)"):
+        wb.check(forgets_the_tail, same, torch.ones(8, device=device))
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_changed_input_is_noticed_and_the_callers_tensor_is_kept(device):
+    x = torch.ones(4, device=device)
+    with pytest.raises(CheckError, match=r"input 0 changed in 4 of 4 .* mutates=\[0\]"):
+        wb.check(lambda x: x.mul_(2), lambda x: x * 2, x)
+    assert x.tolist() == [1] * 4
+
+
+def test_an_input_that_is_meant_to_change_is_compared(device):
+    def doubles(x, out):
+        torch.mul(x, 2, out=out)
+
+    x, out = torch.ones(2, 4, device=device)
+    assert wb.check(doubles, doubles, x, out, mutates=[1]).ulps == 0
+    with pytest.raises(CheckError, match="1 for 2"):
+        wb.check(lambda x, out: None, doubles, x, out, mutates=[1])
+
+
+def test_the_function_sees_the_callers_strides_and_offset(device):
+    seen = set()
+    wb.check(
+        lambda x: seen.add((x.stride(), x.storage_offset())) or x + 0,
+        same,
+        torch.ones(4, 6, device=device)[1:, ::2],
+    )
+    assert seen == {((6, 2), 6)}
+
+
+def test_wrong_shapes_and_missing_outputs_are_named():
+    with pytest.raises(CheckError, match=r"shapes \[\(1, 4\)\], but the reference's have \[\(4,\)\]"):
+        wb.check(lambda x: x[None], same, torch.ones(4))
+    with pytest.raises(InputError, match="returns no tensor"):
+        wb.check(print, print, torch.ones(1))

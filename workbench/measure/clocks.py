@@ -1,0 +1,149 @@
+"""Times a batch of calls, with the caches cold, keeping the device's time apart from the host's."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.autograd import profiler_legacy
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__: list[str] = []
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Microseconds a call."""
+
+    device: float
+    host: float | None
+    """None on the CPU, where they are the same time."""
+    host_bound: bool = False
+    """The device waited for the host, so its time is an upper bound."""
+
+
+class Clock:
+    """By the wall, for the CPU and MPS."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._scratch = torch.zeros(2, self.cache_bytes(), dtype=torch.uint8, device=device)
+
+    def cache_bytes(self) -> int:
+        """An upper estimate of the last-level cache."""
+        return 64 << 20
+
+    def sample(self, calls: Sequence[Call], host_hint: float) -> Sample:
+        """`host_hint` is about how many microseconds the host takes to make one call."""
+        self._evict()
+        self.synchronize()
+        began = time.perf_counter()
+        host, _outputs = _issue(calls)
+        self.synchronize()
+        wall = (time.perf_counter() - began) * 1e6 / len(calls)
+        return Sample(wall, None) if self.device.type == "cpu" else Sample(wall, host, wall < 1.2 * host)
+
+    def peak_bytes(self, call: Call) -> int:
+        """Of live tensors during one call, above those before it."""
+        if self.device.type == "mps":
+            with _MpsPeak() as watch:
+                call()
+            return watch.peak - watch.before
+        # torch.profiler would do, but writes to the terminal whenever it starts or stops.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            config = profiler_legacy.profile(profile_memory=True).config()
+        torch.autograd._enable_profiler_legacy(config)
+        try:
+            call()
+        finally:
+            threads = torch.autograd._disable_profiler_legacy()
+        changes = (e.cpu_memory_usage() for events in threads for e in events if e.kind() == "memory_alloc")
+        return max(accumulate(changes, initial=0))
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def _evict(self) -> None:
+        """Leaves the cache as a streaming kernel would: holding none of our data, with writes pending."""
+        torch.bitwise_not(self._scratch[0], out=self._scratch[1])
+
+
+class EventClock(Clock):
+    """For CUDA and ROCm. The device is held back while the host queues all the calls, and so never waits."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        cycles = 1_000_000
+        with torch.cuda.device(device):
+            torch.cuda._sleep(cycles)
+            start = _mark()
+            torch.cuda._sleep(cycles)
+            self._cycles_per_us = cycles / _microseconds(start, _mark())
+
+    def cache_bytes(self) -> int:
+        # AMD's Infinity Cache, of up to 256 MiB, lies behind the L2 and is not reported.
+        return max(
+            torch.cuda.get_device_properties(self.device).L2_cache_size, 256 << 20 if torch.version.hip else 0
+        )
+
+    def sample(self, calls: Sequence[Call], host_hint: float) -> Sample:
+        with torch.cuda.device(self.device):
+            self.synchronize()
+            torch.cuda._sleep(int(self._cycles_per_us * min(2 * host_hint * len(calls) + 1e3, 2e5)))
+            self._evict()
+            start = _mark()
+            host, _outputs = _issue(calls)
+            caught_up = start.query()
+            device = _microseconds(start, _mark()) / len(calls)
+        return Sample(device, host, caught_up and device < 1.2 * host)
+
+    def peak_bytes(self, call: Call) -> int:
+        torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_allocated(self.device)
+        call()
+        return torch.cuda.max_memory_allocated(self.device) - before
+
+
+class _MpsPeak(TorchDispatchMode):
+    """The MPS allocator keeps no peak, so this reads it after every op. It misses an op's own scratch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.before = self.peak = torch.mps.current_allocated_memory()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.peak = max(self.peak, torch.mps.current_allocated_memory())
+        return result
+
+
+def clock_for(device: torch.device) -> Clock:
+    return EventClock(device) if device.type == "cuda" else Clock(device)
+
+
+def _issue(calls: Sequence[Call]) -> tuple[float, list[Any]]:
+    """The host's median time a call, and the outputs: while they live, no call writes to cached memory."""
+    times, outputs = [], []
+    for call in calls:
+        began = time.perf_counter()
+        outputs.append(call())
+        times.append(time.perf_counter() - began)
+    return statistics.median(times) * 1e6, outputs
+
+
+def _mark() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def _microseconds(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3

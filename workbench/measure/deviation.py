@@ -1,0 +1,83 @@
+"""How far one tensor lies from its reference, and where."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.measure.tensors import widened
+
+__all__: list[str] = []
+
+_CHUNK = 1 << 24  # elements; bounds the float64 temporaries
+_SAMPLE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Deviation:
+    dtype: str
+    shape: tuple[int, ...]
+    ulps: float
+    """The largest error, in units in the last place of the output's dtype; for integers, in ones."""
+    relative: float
+    """‖output − reference‖ / ‖reference‖."""
+    worst: tuple[int, ...]
+    got: float
+    expected: float
+    nans: int
+
+
+def deviation(output: Tensor, reference: Tensor) -> Deviation:
+    """A complex tensor counts as a real one with a last axis of two."""
+    if output.is_complex():
+        output, reference = (torch.view_as_real(t.detach().resolve_conj()) for t in (output, reference + 0j))
+    name, shape = str(output.dtype).removeprefix("torch."), tuple(output.shape)
+    if output.numel() == 0:
+        return Deviation(name, shape, 0.0, 0.0, (), 0.0, 0.0, 0)
+    outputs, references = output.detach().flatten(), reference.detach().flatten()
+    floor = _typical_magnitude(references)
+    largest, at, nans, error_norm, reference_norm = -1.0, 0, 0, 0.0, 0.0
+    for start in range(0, len(outputs), _CHUNK):
+        got = widened(outputs[start : start + _CHUNK])
+        expected = widened(references[start : start + _CHUNK]).to(got.device)
+        error = _error(got, expected, output.dtype)
+        magnitude = expected.double().abs().nan_to_num(0.0, 0.0)
+        ulps, place = (error / _spacing(magnitude.clamp(min=floor), output.dtype)).max(0)
+        if ulps > largest:
+            largest, at = ulps.item(), start + int(place)
+        nans += int(got.isnan().sum())
+        # In units of the typical magnitude, so that the squares stay in range.
+        error_norm = math.hypot(error_norm, (error / (floor or 1)).norm().item())
+        reference_norm = math.hypot(reference_norm, (magnitude / (floor or 1)).norm().item())
+    relative = error_norm / reference_norm if reference_norm else math.inf if error_norm else 0.0
+    worst = tuple(map(int, np.unravel_index(at, shape)))
+    return Deviation(name, shape, largest, relative, worst, outputs[at].item(), references[at].item(), nans)
+
+
+def _error(got: Tensor, expected: Tensor, dtype: torch.dtype) -> Tensor:
+    """Infinite wherever either side is NaN."""
+    error = (got.double() - expected.double()).abs()
+    if not dtype.is_floating_point:  # float64 cannot tell large integers apart
+        return torch.where(got == expected, 0.0, error.clamp(min=1.0).nan_to_num(math.inf))
+    overflowed_rightly = got.isinf() & (got == expected.to(dtype).double())
+    return torch.where(overflowed_rightly, 0.0, error.nan_to_num(math.inf, math.inf))
+
+
+def _spacing(magnitude: Tensor, dtype: torch.dtype) -> Tensor | float:
+    if not dtype.is_floating_point:
+        return 1.0
+    info = torch.finfo(dtype)
+    return magnitude.clamp(min=info.smallest_normal).log2().floor().exp2() * info.eps
+
+
+def _typical_magnitude(references: Tensor) -> float:
+    """The median of the non-zero magnitudes.
+
+    A sum that cancels to nearly zero carries the rounding error of its terms, which would be any number
+    of its own ulps. So smaller elements are measured in the ulps of this one.
+    """
+    sample = widened(references[:: len(references) // _SAMPLE | 1]).double().abs()
+    sample = sample[(sample > 0) & sample.isfinite()]
+    return sample.median().item() if len(sample) else 0.0

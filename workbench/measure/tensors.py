@@ -1,0 +1,48 @@
+"""Helpers for nests of tensors: tuples, lists and dicts, with other values in between."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+__all__: list[str] = []
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def replica(nest: Any) -> Any:
+    """A copy that keeps strides, offsets and which views share memory, since kernels depend on all three."""
+    originals = tensors_in(nest)
+    copies = copy.deepcopy([tensor.detach() for tensor in originals])
+    fresh = (new.requires_grad_(old.requires_grad) for new, old in zip(copies, originals, strict=True))
+    return pytree.tree_map_only(Tensor, lambda _: next(fresh), nest)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A float64 or complex128 copy; integers keep their dtype. On the CPU if the device has no float64."""
+    dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+    home = tensor.detach().cpu() if tensor.is_mps else tensor.detach()
+    return home.to(torch.complex128 if tensor.is_complex() else dtype, copy=True)
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """The same memory as integers, for comparisons in which NaN equals NaN and 0 differs from -0."""
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    real = torch.view_as_real(plain) if plain.is_complex() else plain
+    return real.view(_WORDS[real.itemsize])
+
+
+def touched_bytes(nest: Any) -> int:
+    """Counts a slice and not its base, and an expanded axis once."""
+    return sum(
+        tensor.itemsize
+        * math.prod(n for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not n)
+        for tensor in tensors_in(nest)
+    )
