@@ -1,5 +1,7 @@
 """The command line: parse, call, print. Commands import what they need, so that `--help` is instant."""
 
+import dataclasses
+import json
 import signal
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,8 @@ import click
 from workbench.errors import CheckError, InputError
 
 __all__ = ["main"]
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
 
 
 class _Commands(click.Group):
@@ -66,3 +70,32 @@ def report(
     click.echo(f"Report: {folder / 'index.html'}")
     if failed := [results.topic for results in outcomes if results.status == "failed"]:
         raise CheckError(", ".join(failed))
+
+
+@main.command()
+@_json_option
+def doctor(as_json: bool) -> None:
+    """Show devices, compilers and the cache, and how to mend what is missing."""
+    from workbench.doctor import diagnose
+
+    diagnosis = diagnose()
+    click.echo(_json(diagnosis=diagnosis) if as_json else diagnosis)
+
+
+@main.command()
+@click.argument("families", nargs=-1, metavar="[FAMILY]...")
+@_json_option
+def bench(families: tuple[str, ...], as_json: bool) -> None:
+    """Time our kernels beside their peers and the ceiling. With no FAMILY, all of them."""
+    from workbench import suites
+    from workbench.measure.machine import describe
+
+    if as_json:
+        click.echo(_json(machine=describe(), benchmarks=list(suites.run(families))))
+    else:
+        for benchmark in suites.run(families):
+            click.echo(f"{benchmark}\n")
+
+
+def _json(**content: Any) -> str:
+    return json.dumps({"version": 1, **content}, indent=1, default=dataclasses.asdict)

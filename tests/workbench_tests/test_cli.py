@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -33,3 +34,22 @@ def test_a_bad_end_is_one_message_and_a_status(monkeypatch, error, status, messa
     monkeypatch.setitem(main.commands, "fail", click.Command("fail", callback=fail))
     done = CliRunner().invoke(main, ["fail"])
     assert (done.exit_code, done.stdout, done.stderr) == (status, "", message)
+
+
+def test_doctor_says_how_to_mend_a_missing_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    result = CliRunner().invoke(main, ["doctor", "--json"])
+    findings = {finding["subject"]: finding for finding in json.loads(result.stdout)["diagnosis"]["findings"]}
+    assert not findings["C++ compiler"]["fine"]
+    assert "apt install g++" in findings["C++ compiler"]["detail"]
+    assert findings["ninja"]["fine"]
+
+
+def test_bench_prints_json_and_refuses_an_unknown_family(monkeypatch):
+    monkeypatch.setattr("workbench.suites.window.STAGES", [(7, 8)])
+    monkeypatch.setattr("workbench.suites.peers.can_compile", lambda: False)
+    first = json.loads(CliRunner().invoke(main, ["bench", "window", "--json"]).stdout)["benchmarks"][0]
+    assert [timing["name"] for timing in first["timings"]] == ["eager", "jit_kernels"]
+    refused = CliRunner().invoke(main, ["bench", "windows"])
+    assert refused.exit_code == 2
+    assert "choose from: window" in refused.stderr

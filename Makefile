@@ -1,0 +1,34 @@
+# Each target sets up what it needs. It works in the active virtual or conda environment if that has its own
+# torch, which then stays as it is, and in ./.venv otherwise. PYTHON=/path/to/python names another.
+ifndef PYTHON
+PYTHON := $(shell python -c "import importlib.util, os, sys; \
+	isolated = sys.prefix != sys.base_prefix or os.path.isdir(sys.prefix + '/conda-meta'); \
+	print(sys.executable if isolated and importlib.util.find_spec('torch') else '')" 2>/dev/null)
+endif
+ifeq ($(PYTHON),)
+PYTHON := .venv/bin/python
+VENV := .venv/pyvenv.cfg
+endif
+
+.PHONY: report test lab lint
+
+report: with-notebooks
+	"$(PYTHON)" -m workbench report $(ARGS)
+
+test: with-test
+	"$(PYTHON)" -m pytest $(ARGS)
+
+lab: with-notebooks
+	"$(PYTHON)" -m jupyterlab notebooks $(ARGS)
+
+lint: with-test,lint
+	"$(PYTHON)" -m ruff check .
+	"$(PYTHON)" -m ruff format --check .
+	"$(PYTHON)" -m mypy
+
+with-%: $(VENV)
+	@"$(PYTHON)" .ci/install.py $*
+
+# Where the system's Python has a torch of its own, as in a ROCm container, the environment borrows it.
+.venv/pyvenv.cfg:
+	python3 -m venv .venv $$(python3 -c "import torch" 2>/dev/null && echo --system-site-packages)

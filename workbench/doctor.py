@@ -1,0 +1,107 @@
+"""`workbench doctor`: what this machine has, and how to mend what it lacks."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from textwrap import fill
+
+import torch
+
+from jit_kernels import BackendError, backends
+from jit_kernels.toolchain import cache, cuda, programs
+from workbench.measure.machine import Machine, describe
+from workbench.suites import FAMILIES
+from workbench.tables import Table, Tabular
+
+__all__: list[str] = []
+
+_EXTRAS = {"timm": "timm", "transformers": "transformers", "diffusers": "diffusers", "peers": "comfy_kitchen"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    fine: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Diagnosis(Tabular):
+    machine: Machine
+    findings: tuple[Finding, ...]
+
+    def table(self) -> Table:
+        machine = self.machine
+        title = f"{machine.system}, Python {machine.python}, torch {machine.packages['torch']}"
+        rows = [
+            [
+                f.subject,
+                "ok" if f.fine else "missing",
+                fill(f.detail, 90, break_long_words=False, break_on_hyphens=False),
+            ]
+            for f in self.findings
+        ]
+        return Table(title, ["what", "state", "detail"], rows)
+
+
+def diagnose() -> Diagnosis:
+    """Builds each family for the GPU at hand, since nothing else proves that the compiler works."""
+    probes: dict[str, Callable[[], str]] = {
+        "GPU": _gpus,
+        "C++ compiler": lambda: _named(programs.host_compiler()),
+    }
+    if torch.version.cuda:
+        probes["nvcc"] = lambda: _named(cuda.find_nvcc())
+    probes |= {"ninja": lambda: str(programs.ninja()), "cache": _cache}
+    probes |= {f"{family} kernels": partial(_family, family) for family in FAMILIES}
+    probes |= {f"extra: {extra}": partial(_extra, extra) for extra in _EXTRAS}
+    return Diagnosis(describe(), tuple(_finding(subject, probe) for subject, probe in probes.items()))
+
+
+def _finding(subject: str, probe: Callable[[], str]) -> Finding:
+    try:
+        return Finding(subject, True, probe())
+    except BackendError as error:
+        return Finding(subject, False, str(error))
+
+
+def _gpus() -> str:
+    if torch.cuda.is_available():
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        return "; ".join(f"{card.name}, {card.total_memory / 2**30:.0f} GiB" for card in cards)
+    if torch.backends.mps.is_available():
+        return torch.backends.mps.get_name()
+    if torch.version.cuda or torch.version.hip:
+        raise BackendError("torch sees none. If there is one, check its driver and CUDA_VISIBLE_DEVICES.")
+    raise BackendError("this torch is built for the CPU alone. For a GPU build, see pytorch.org/get-started.")
+
+
+def _named(program: programs.Program) -> str:
+    lines = program.version.splitlines() or [""]
+    return f"{program.path} ({next((line for line in lines if 'release' in line), lines[0])})"
+
+
+def _cache() -> str:
+    root = cache.root()
+    if not os.access(next(folder for folder in (root, *root.parents) if folder.exists()), os.W_OK):
+        raise BackendError(
+            f"cannot write to {root}. Set JIT_KERNELS_CACHE to a folder that you can write to."
+        )
+    size = sum(file.lstat().st_size for file in root.rglob("*"))
+    return f"{root} ({size / 2**20:.0f} MiB; safe to delete)"
+
+
+def _family(name: str) -> str:
+    if (backend := backends.gpu_at_hand()) is None:
+        return "run on the PyTorch reference"
+    with backends.use(backend):
+        return repr(import_module(f"jit_kernels.families.{name}.plan").FAMILY.kernels).partition(":\n")[0]
+
+
+def _extra(extra: str) -> str:
+    if find_spec(_EXTRAS[extra]) is None:
+        raise BackendError(f'optional; in your clone: pip install ".[{extra}]"')
+    return "installed"

@@ -1,0 +1,48 @@
+"""The window kernels on Swin-T's first three stages."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+
+import torch
+
+import jit_kernels as jk
+from jit_kernels.families.window import reference
+from workbench.measure.benchmark import bench
+from workbench.measure.machine import default_device
+from workbench.measure.timings import Benchmark
+from workbench.suites.peers import peers
+
+__all__ = ["benchmarks"]
+
+STAGES = ((56, 96), (28, 192), (14, 384))  # side of the map, channels
+WINDOW, SHIFT = (7, 7), (3, 3)
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def benchmarks(batch: int | None = None) -> Iterator[Benchmark]:
+    """Both ops, forward and backward. On a CPU: a small batch, in fp32 alone."""
+    device = default_device()
+    on_cpu = device.type == "cpu"
+    batch = batch or (4 if on_cpu else 192)
+    for op, (side, channels), dtype in product(
+        ("partition", "merge"), STAGES, ["fp32"] if on_cpu else DTYPES
+    ):
+        size = (side, side)
+        if op == "partition":
+            shape = (batch, *size, channels)
+            eager = partial(reference.partition, window=WINDOW, shift=SHIFT, pad_first=True)
+            ours = partial(jk.window_partition, window=WINDOW, shift=SHIFT)
+        else:
+            shape = (batch * (side // WINDOW[0]) ** 2, *WINDOW, channels)
+            eager = partial(reference.merge, size=size, shift=SHIFT, pad_first=True)
+            ours = partial(jk.window_merge, size=size, shift=SHIFT)
+        for direction, backward in (("forward", False), ("backward", True)):
+            yield bench(
+                peers(eager) | {"jit_kernels": ours},
+                partial(torch.randn, shape, dtype=DTYPES[dtype], device=device, requires_grad=backward),
+                reference=eager,
+                ulps=0,
+                backward=backward,
+                title=f"{op} {direction}, {batch}×{side}×{side}×{channels} {dtype}",
+            )

@@ -1,0 +1,90 @@
+"""Plots of benchmarks. Each panel is titled by where its figures come from."""
+
+from collections.abc import Mapping, Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from workbench.measure.timings import Benchmark, Timing
+from workbench.views.canvas import INK, OURS, PEERS, picture
+
+__all__: list[str] = []
+
+Panels = Mapping[str, Sequence[Benchmark]]
+"""By provenance, such as "measured here" or "recorded on ..."."""
+
+
+@picture
+def ceiling_shares(panels: Panels) -> Figure:
+    """A row a case and a dot a candidate, with its 95% interval, against the copy's speed."""
+    heights = [len(benchmarks) + 5 for benchmarks in panels.values()]
+    figure = Figure((9, 0.19 * sum(heights) + 0.4))
+    grid = figure.subplots(len(panels), 1, squeeze=False, height_ratios=[height - 4 for height in heights])
+    colours = _colours(panels)
+    for axes, (provenance, benchmarks) in zip(grid[:, 0], panels.items(), strict=True):
+        labelled: set[str] = set()
+        for row, benchmark in enumerate(benchmarks):
+            for timing in benchmark.timings:
+                share, time = 100 * benchmark.share(timing.name), timing.time
+                spread = [[share - share * time.median / time.high], [share * time.median / time.low - share]]
+                label = _label(timing) if _label(timing) not in labelled else None
+                labelled.add(_label(timing))
+                marker = "o" if colours[timing.name] == OURS else "D"
+                axes.errorbar(
+                    share, row, xerr=spread, fmt=marker, ms=4.5, color=colours[timing.name], label=label
+                )
+        axes.axvline(100, color=INK, linewidth=1, zorder=1, label="ceiling: a copy of the same bytes")
+        axes.set_yticks(range(len(benchmarks)), [benchmark.title for benchmark in benchmarks], fontsize=8)
+        axes.set(ylim=(len(benchmarks) - 0.4, -0.6), xlabel="speed, % of the ceiling")
+        axes.set_xlim(0, max(110, axes.get_xlim()[1]))
+        axes.grid()
+        _caption(axes, provenance)
+        axes.legend(
+            ncols=4, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0, fontsize=8, columnspacing=1
+        )
+    return figure
+
+
+@picture
+def time_and_memory(panels: Panels) -> Figure:
+    """For each benchmark, its candidates' time and peak memory as bars."""
+    rows = [(provenance, benchmark) for provenance, benchmarks in panels.items() for benchmark in benchmarks]
+    figure = Figure((9, 1.55 * len(rows)))
+    colours = _colours(panels)
+    for part, (provenance, benchmark) in zip(
+        figure.subfigures(len(rows), squeeze=False)[:, 0], rows, strict=True
+    ):
+        time, memory = part.subplots(1, 2, sharey=True)
+        timings, first = benchmark.timings, benchmark.timings[0].name
+        labels, shades = list(map(_label, timings)), [colours[timing.name] for timing in timings]
+        bars = time.barh(labels, [timing.time.median / 1e3 for timing in timings], color=shades)
+        notes = [
+            f"{t.time.median / 1e3:.1f} ms, {benchmark.speedup(t.name, over=first):.2f}×" for t in timings
+        ]
+        time.bar_label(bars, notes, padding=3)
+        bars = memory.barh(labels, [timing.peak_bytes / 2**20 for timing in timings], color=shades)
+        memory.bar_label(bars, fmt="{:.0f} MiB", padding=3)
+        time.invert_yaxis()
+        for axes, unit in ((time, "device time, ms"), (memory, "peak memory above the weights, MiB")):
+            axes.set_xlabel(unit)
+            axes.margins(x=0.35)
+        part.suptitle(f"{benchmark.title}: {provenance}", x=0.01, ha="left", fontsize=9.5, fontweight="bold")
+    return figure
+
+
+def _caption(axes: Axes, provenance: str) -> None:
+    axes.set_title(provenance[0].upper() + provenance[1:], loc="left", fontweight="bold", pad=20)
+
+
+def _label(timing: Timing) -> str:
+    return timing.name if timing.backend == "torch" else f"{timing.name} ({timing.backend})"
+
+
+def _colours(panels: Panels) -> dict[str, str]:
+    """One colour a candidate in all panels; blue for the last that runs our kernels."""
+    timings = [
+        timing for benchmarks in panels.values() for benchmark in benchmarks for timing in benchmark.timings
+    ]
+    ours = [timing.name for timing in timings if timing.backend != "torch"][-1:]
+    others = dict.fromkeys(timing.name for timing in timings if timing.name not in ours)
+    return {name: PEERS[place % len(PEERS)] for place, name in enumerate(others)} | dict.fromkeys(ours, OURS)

@@ -1,0 +1,48 @@
+"""Figures in the house style, drawn straight to PNG: no pyplot, no global state, no back end to choose."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, ParamSpec
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+__all__: list[str] = []
+
+P = ParamSpec("P")
+
+INK, OURS, WARNING = "#1f2933", "#1b6ec2", "#c8372d"
+PEERS = ("#9aa5b1", "#e69f00", "#009e73", "#cc79a7")  # apart also to colour-blind eyes
+
+_STYLE: dict[Any, Any] = {
+    "figure.constrained_layout.use": True,
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e7eb",
+    "legend.frameon": False,
+    "text.color": INK,
+    "text.parse_math": False,  # a name with dollar signs in it is text
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    png: bytes = field(repr=False)
+
+    def _repr_png_(self) -> bytes:
+        return self.png
+
+
+def picture(draw: Callable[P, Figure]) -> Callable[P, Picture]:
+    @wraps(draw)
+    def rendered(*args: P.args, **kwargs: P.kwargs) -> Picture:
+        with mpl.rc_context(_STYLE), io.BytesIO() as buffer:
+            draw(*args, **kwargs).savefig(buffer, format="png", dpi=110)
+            return Picture(buffer.getvalue())
+
+    return rendered
