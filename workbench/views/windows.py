@@ -87,13 +87,16 @@ def window_explorer() -> widgets.VBox:
 @picture
 def fault_maps(faults: Sequence["MergeFault"]) -> Figure:
     """The last image of each batch, coloured by what its pixels read."""
-    figure = Figure((9, 3.6))
-    panels = figure.subplots(1, len(faults), squeeze=False, width_ratios=[f.size[1] for f in faults])[0]
+    figure = Figure((9, 3.1))
+    panels = figure.subplots(1, len(faults), squeeze=False)[0]
+    side = max(max(fault.size) for fault in faults)
     colours = ListedColormap(["#e4e7eb", "#f2b134", WARNING])
     for axes, fault in zip(panels, faults, strict=True):
         state = (fault.read != fault.right).astype(int) + (fault.read >= fault.read.size)
         axes.imshow(state[-1], cmap=colours, vmin=0, vmax=2)
         _draw_borders(axes, fault.size, (fault.window, fault.window))
+        margin = (side - fault.size[1]) / 2  # one scale for all panels
+        axes.set(xlim=(-1 - margin, side - margin), ylim=(side, -1))
         axes.set_axis_off()
         axes.set_title(
             f"nH={fault.size[0] // fault.window}, nW={fault.size[1] // fault.window}: {fault.effect}\n"
