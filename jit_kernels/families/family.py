@@ -12,6 +12,7 @@ from jit_kernels import backends
 from jit_kernels.errors import BackendError, FallbackWarning
 from jit_kernels.toolchain.interface import Recipe, Toolchain
 from jit_kernels.toolchain.launcher import Module
+from jit_kernels.toolchain.signature import kind_of
 from jit_kernels.toolchain.sources import snapshot
 
 __all__: list[str] = []
@@ -32,12 +33,13 @@ class Family:
 
     def toolchain(self, choice: str, device: torch.device) -> Toolchain | None:
         """The back end for tensors on `device`, or None for the reference."""
+        kind = kind_of(device)
         if choice == backends.AUTO:
-            if device.type != "cpu" and (toolchain := self._on_gpu) and toolchain.device_type == device.type:
+            if kind != "cpu" and (toolchain := self._on_gpu) and toolchain.device_type == kind:
                 return toolchain
         elif choice != backends.REFERENCE:
             toolchain = backends.toolchain(choice)
-            if toolchain.device_type != device.type:
+            if toolchain.device_type != kind:
                 raise BackendError(
                     f'jk.use("{toolchain.name}") runs on {toolchain.device_type} tensors, but these are on '
                     f'{device}. Move them with .to("{toolchain.device_type}"), or choose another back end.'

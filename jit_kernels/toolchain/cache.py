@@ -12,9 +12,8 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
 
@@ -25,8 +24,7 @@ __all__: list[str] = []
 _VERSION = 1
 
 
-@dataclass(frozen=True)
-class Product:
+class Product(NamedTuple):
     """What a build hands back."""
 
     library: Path
@@ -36,8 +34,7 @@ class Product:
     """Files that the build read and the key does not cover, such as system headers."""
 
 
-@dataclass(frozen=True)
-class _Manifest:
+class _Manifest(NamedTuple):
     library: str
     size: int
     facts: Any
@@ -106,6 +103,8 @@ def _attempt(entry: Path, build: Callable[[Path], Product]) -> Product:
         for path in product.inputs
     }
     draft = folder / "manifest.draft"
-    draft.write_text(json.dumps(asdict(_Manifest(product.library.name, now.st_size, product.facts, stamps))))
+    draft.write_text(
+        json.dumps(_Manifest(product.library.name, now.st_size, product.facts, stamps)._asdict())
+    )
     draft.replace(folder / "manifest.json")
     return Product(folder / product.library.name, product.facts)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 __all__: list[str] = []
 
@@ -14,8 +14,7 @@ _NAMESPACE = re.compile(r"\bnamespace\s+([\w:]+)\s*$")
 _NOT_NAMES = re.compile(r"const|volatile|__restrict(__)?|void|bool|char|short|int|long|float|double|unsigned")
 
 
-@dataclass(frozen=True)
-class Declaration:
+class Declaration(NamedTuple):
     name: str
     """With its namespaces."""
     parameters: tuple[str, ...]

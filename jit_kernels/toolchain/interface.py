@@ -1,9 +1,8 @@
 """What the launcher asks of a back end."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -14,8 +13,7 @@ from jit_kernels.toolchain.sources import Source
 __all__: list[str] = []
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """All that the user's side puts into a build."""
 
     sources: tuple[Source, ...]
@@ -26,8 +24,7 @@ class Recipe:
     flags: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     """Of one launch."""
 
     grid: tuple[int, int, int]
@@ -35,15 +32,13 @@ class Shape:
     shared_bytes: int
 
 
-@dataclass(frozen=True)
-class Function:
+class Function(NamedTuple):
     signature: Signature
     launch: Callable[[Shape, torch.device, Sequence[Any], bytes], None]
     """Takes the arguments twice: as they were given, and packed by the signature."""
 
 
-@dataclass(frozen=True)
-class Library:
+class Library(NamedTuple):
     path: Path
     declarations: Sequence[Declaration]
     functions: Mapping[str, Function]

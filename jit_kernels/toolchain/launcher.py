@@ -4,10 +4,9 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -141,7 +140,7 @@ class Kernel:
         if (function := self._functions.get(toolchain)) is None:
             library = self.module._library(toolchain)
             if self.name not in library.functions:
-                library = toolchain.build(replace(self.module._recipe, instances=(self.name,)))
+                library = toolchain.build(self.module._recipe._replace(instances=(self.name,)))
             function = self._functions[toolchain] = library.functions[self.name]
         return function
 
@@ -155,8 +154,7 @@ class Kernel:
         return x, y, z
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     kernel: Kernel
     shape: Shape
 

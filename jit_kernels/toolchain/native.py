@@ -7,7 +7,6 @@ import struct
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -87,7 +86,7 @@ class NativeToolchain(ABC):
         lines += ["const jk::entry::Kernel jk::entry::kernels[] = {", f"{table}    {{}}}};"]
         entry.write_text("\n".join(lines) + "\n", "utf-8")
 
-        facts = {"names": names, "declarations": list(map(asdict, declarations))}
+        facts = {"names": names, "declarations": declarations}
         copied = {source.origin for source in (*recipe.sources, glue)}
         return cache.Product(self.compile(entry, flags), facts, _files_read(text) - copied)
 
@@ -95,7 +94,7 @@ class NativeToolchain(ABC):
         library = ctypes.CDLL(str(product.library))
         library.jk_parameters.restype = ctypes.POINTER(_Parameter)
         library.jk_launch.restype = ctypes.c_char_p
-        declarations = [Declaration(**kernel) for kernel in product.facts["declarations"]]
+        declarations = [Declaration(*kernel) for kernel in product.facts["declarations"]]
         labels = {kernel.name: kernel.parameters for kernel in declarations}
         functions = {}
         for index, name in enumerate(product.facts["names"]):

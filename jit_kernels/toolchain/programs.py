@@ -5,9 +5,9 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from jit_kernels.errors import BackendError
 from jit_kernels.toolchain.cache import stamp
@@ -21,8 +21,7 @@ class BuildFailure(Exception):
     """A build step failed; the message is its log."""
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     path: Path
     version: str
     """All that it prints of itself. With the stamp, this tells compilers apart even behind a wrapper."""

@@ -4,24 +4,25 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from jit_kernels.errors import LaunchError
 
 __all__: list[str] = []
 
 MAX_PARAMETERS = 256
 
 _ADDRESS = struct.Struct("=Q").pack
+_STRUCTS = (bytes, ctypes.Structure, ctypes.Array)
 _FLOATS = {"float16": "=e", "float32": "=f", "float64": "=d"}
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     name: str
     scalar: str
     """torch's name for the type of the value, or of what it points to; empty for a struct or void."""
@@ -49,31 +50,38 @@ class Signature:
             raise TypeError(
                 f"{self} takes {len(self.parameters)} arguments, but {len(arguments)} were given."
             )
-        device, packed = None, b""
-        for position, (packer, value) in enumerate(zip(self._packers, arguments, strict=True)):
-            try:
-                packed += packer(value)
-                if isinstance(value, Tensor) and value.device != device:
-                    device = _same_device(value.device, device, device_type)
-            except (TypeError, ValueError) as error:
-                name = self.parameters[position].name
-                label = f"`{name}`" if name else f"argument {position + 1}"
-                raise type(error)(f"{self.name}: {label} {error} The kernel is {self}.") from None
-        return device, packed
+        device, packed = None, []
+        try:
+            for (packer, pointer), value in zip(self._packers, arguments):  # noqa: B905 (just counted)
+                raw = packer(value)
+                if pointer and value is not None and (home := value.device) != device:
+                    device = _same_device(home, device, device_type)
+                packed.append(raw)
+        except (TypeError, ValueError) as error:
+            name = self.parameters[len(packed)].name
+            label = f"`{name}`" if name else f"argument {len(packed) + 1}"
+            raise type(error)(f"{self.name}: {label} {error} The kernel is {self}.") from None
+        return device, b"".join(packed)
 
     @cached_property
-    def _packers(self) -> list[Callable[[Any], bytes]]:
+    def _packers(self) -> list[tuple[Callable[[Any], bytes], bool]]:
         if len(self.parameters) > MAX_PARAMETERS:
-            raise TypeError(
+            raise LaunchError(
                 f"{self.name} has more than {MAX_PARAMETERS} parameters; gather them in a struct."
             )
-        return [_packer(parameter) for parameter in self.parameters]
+        return [(_packer(parameter), parameter.pointer) for parameter in self.parameters]
+
+
+@cache
+def kind_of(device: torch.device) -> str:
+    """`device.type`, which torch spends a microsecond on each time."""
+    return device.type
 
 
 def _same_device(device: torch.device, earlier: torch.device | None, device_type: str) -> torch.device:
     if earlier is not None:
         raise ValueError(f"is on {device}, but an earlier tensor is on {earlier}. Move them to one device.")
-    if device.type != device_type:
+    if kind_of(device) != device_type:
         raise ValueError(
             f'is on {device}, and this back end takes {device_type} tensors: use .to("{device_type}").'
         )
@@ -144,7 +152,7 @@ def _float_packer(parameter: Parameter) -> Callable[[Any], bytes]:
 
 def _struct_packer(parameter: Parameter) -> Callable[[Any], bytes]:
     def pack(value: Any) -> bytes:
-        if not isinstance(value, bytes | ctypes.Structure | ctypes.Array):
+        if not isinstance(value, _STRUCTS):
             raise TypeError(f"is a struct and takes a ctypes.Structure or bytes, not {_kind(value)}.")
         if len(raw := bytes(value)) != parameter.size:
             raise ValueError(f"is a struct of {parameter.size} bytes, but {len(raw)} were given.")

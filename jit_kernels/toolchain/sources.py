@@ -8,8 +8,8 @@ awkward in their paths never reaches a command line.
 import codecs
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 __all__: list[str] = []
 
@@ -20,8 +20,7 @@ MAX_FILE_BYTES = 16 << 20
 _INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)"([^"\n]+)"', re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     origin: Path
     name: str
     """Of the copy. Includes are rewritten to these names, so all copies lie in one folder."""

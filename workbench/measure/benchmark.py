@@ -107,6 +107,8 @@ class _Runner:
         self.sample(clock)  # grows the allocator's pool, which is slow
         with backends.watch() as self.backends:
             self.host_hint = self.sample(clock).host or 0.0
+        if not (self.sample(clock).held or self.sample(clock).held):
+            self.host_hint = 0.0  # holding the device back in vain would only add to the host's time
 
     def sample(self, clock: Clock) -> Sample:
         return clock.sample([self.stage(inputs) for inputs in self.sets], self.host_hint)

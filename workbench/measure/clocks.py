@@ -24,6 +24,8 @@ class Sample:
     device: float
     host: float | None
     """None on the CPU, where they are the same time."""
+    held: bool = False
+    """All were queued before the device began. Not so if they synchronise, or fill the driver's queue."""
     host_bound: bool = False
     """The device waited for the host, so its time is an upper bound."""
 
@@ -47,7 +49,11 @@ class Clock:
         host, _outputs = _issue(calls)
         self.synchronize()
         wall = (time.perf_counter() - began) * 1e6 / len(calls)
-        return Sample(wall, None) if self.device.type == "cpu" else Sample(wall, host, wall < 1.2 * host)
+        return (
+            Sample(wall, None)
+            if self.device.type == "cpu"
+            else Sample(wall, host, host_bound=wall < 1.2 * host)
+        )
 
     def peak_bytes(self, call: Call) -> int:
         """Of live tensors during one call, above those before it."""
@@ -101,8 +107,15 @@ class EventClock(Clock):
             start = _mark()
             host, _outputs = _issue(calls)
             caught_up = start.query()
-            device = _microseconds(start, _mark()) / len(calls)
-        return Sample(device, host, caught_up and device < 1.2 * host)
+            end, issued = _mark(), time.perf_counter()
+            device = _microseconds(start, end)
+            backlog = (time.perf_counter() - issued) * 1e6
+        return Sample(
+            device / len(calls),
+            host,
+            held=not caught_up,
+            host_bound=caught_up and backlog < 0.05 * device + 50,
+        )
 
     def peak_bytes(self, call: Call) -> int:
         torch.cuda.reset_peak_memory_stats(self.device)
@@ -135,7 +148,7 @@ def _issue(calls: Sequence[Call]) -> tuple[float, list[Any]]:
         began = time.perf_counter()
         outputs.append(call())
         times.append(time.perf_counter() - began)
-    return statistics.median(times) * 1e6, outputs
+    return statistics.median_low(times) * 1e6, outputs
 
 
 def _mark() -> torch.cuda.Event:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from workbench.patches.fingerprint import fingerprint
@@ -68,8 +69,16 @@ class Swap:
         return inspect.unwrap(theirs) if shares_wrapper else theirs
 
 
+def _forget_compiled_code() -> None:
+    """Older torch does not notice a module's new class, and would go on running what it compiled before."""
+    if "torch._dynamo" in sys.modules and torch.__version__ < "2.14":
+        torch._dynamo.reset_code_caches()
+
+
 def _become(module: nn.Module, cls: type[nn.Module]) -> None:
     held = _held_forward(module)
+    if type(module) is not cls:
+        _forget_compiled_code()
     module.__class__ = cls
     if held:
         setattr(module, held, MethodType(cls.forward, module))

@@ -3,6 +3,7 @@
 from timm.models import swin_transformer, swin_transformer_v2, swin_transformer_v2_cr
 from torch import Tensor
 
+from jit_kernels import window_merge, window_partition
 from workbench.patches.swap import Swap
 from workbench.patches.windows import padded, to_map, to_tokens
 
@@ -25,6 +26,31 @@ class SwinTransformerBlock(swin_transformer.SwinTransformerBlock):
         return _attend(self, x)
 
 
+class WindowAttention(swin_transformer.WindowAttention):
+    """Splitting tokens into heads is a partition too, into windows of all tokens by one head.
+
+    Left to itself, matmul makes these copies an element at a time. It gets the same operands either way.
+    """
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        windows, tokens, _ = x.shape
+        heads = self.num_heads
+        if self.fused_attn or min(windows, tokens, heads) == 1:  # then there are no such copies
+            return super().forward(x, mask)
+
+        def by_head(part: Tensor) -> Tensor:
+            return window_partition(part, (tokens, 1)).view(windows, heads, tokens, part.shape[-1])
+
+        q, k, v = self.qkv(x).unflatten(-1, (3, heads, -1)).unbind(2)
+        # A contiguous k would be multiplied by another cuBLAS kernel, which may round differently.
+        scores = (by_head(q) * self.scale) @ k.permute(0, 2, 3, 1) + self._get_rel_pos_bias()
+        if mask is not None:
+            scores = (scores.unflatten(0, (-1, mask.shape[0])) + mask[:, None]).flatten(0, 1)
+        scores = self.attn_drop(self.softmax(scores))
+        merged = window_merge((scores @ by_head(v)).flatten(0, 1).unsqueeze(2), (tokens, heads))
+        return self.proj_drop(self.proj(merged.flatten(2)))
+
+
 class SwinTransformerV2Block(swin_transformer_v2.SwinTransformerV2Block):
     def _attn(self, x: Tensor) -> Tensor:
         return _attend(self, x)
@@ -39,6 +65,7 @@ _WINDOWING = ("window_partition", "window_reverse")
 
 SWAPS = (
     Swap(SwinTransformerBlock, ("_attn", *_WINDOWING), known={"b9467ae876af"}),
+    Swap(WindowAttention, ("forward",), known={"1c7c9afb1fe0"}),
     Swap(SwinTransformerV2Block, ("_attn", *_WINDOWING), known={"be0bc22a22c0"}),
     Swap(SwinTransformerV2CrBlock, ("_shifted_window_attn", *_WINDOWING), known={"7a6167b5a33d"}),
 )

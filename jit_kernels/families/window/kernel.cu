@@ -7,9 +7,7 @@
 #include "divisor.h"
 #include "pack.h"
 
-// A thread issues this many loads before its first store, to keep enough bytes in flight.
-constexpr int kPacksPerThread = 4;
-constexpr int kThreads = 256;
+constexpr int kThreads = 512;
 
 // Strides count packs of the input.
 template <typename Index>
@@ -41,6 +39,8 @@ __device__ __forceinline__ Index rolled(Index position, const Axis<Index>& axis)
 template <typename Pack, int Rank, typename Index, typename Locate>
 __device__ __forceinline__ void gather(const Pack* __restrict__ input, Pack* __restrict__ output,
                                        const Geometry<Rank, Index>& geometry, Locate locate) {
+  // 16 bytes in flight a thread fill an H100's memory bus, and more were slower. Narrow packs need several.
+  constexpr int kPacksPerThread = sizeof(Pack) >= 4 ? 16 / sizeof(Pack) : 4;
   const Index first = Index(blockIdx.x) * (kThreads * kPacksPerThread) + threadIdx.x;
   Pack packs[kPacksPerThread] = {};
 #pragma unroll

@@ -1,6 +1,5 @@
 """`window_partition` and `window_merge`: argument checks, torch ops and autograd."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from numbers import Integral
@@ -56,7 +55,10 @@ def window_merge(windows: Tensor, size: PerAxis, shift: PerAxis = 0, *, pad_firs
     total, *window, _ = windows.shape
     if 0 in window:
         raise ValueError(f"window_merge: windows is {tuple(windows.shape)}; a window cannot be empty.")
-    if total % (count := math.prod(reference.window_counts(size, window))):
+    count = 1
+    for axis, width in enumerate(window):
+        count *= (size[axis] + width - 1) // width
+    if total % count:
         raise ValueError(
             f"window_merge: a map of size {size} has {count} windows of {tuple(window)}, but windows holds "
             f"{total}, which is no multiple of that. Pass the size of the map that was partitioned."
@@ -78,6 +80,8 @@ def _rank(op: str, name: str, tensor: Tensor) -> int:
 
 
 def per_axis(op: str, name: str, given: Any, rank: int, *, positive: bool = False) -> Ints:
+    if type(given) is int and (given > 0 or not positive):
+        return (given,) * rank
     values = tuple(given) if isinstance(given, (tuple, list)) else (given,) * rank
     if len(values) != rank:
         raise ValueError(
@@ -110,20 +114,21 @@ def _dispatch(kernel: str, source: Tensor, extents: Ints, shift: Ints, pad_first
 def _run(
     kernel: str, source: Tensor, extents: Sequence[int], shift: Sequence[int], pad_first: bool, choice: str
 ) -> Tensor:
-    extents, shift = tuple(map(int, extents)), tuple(map(int, shift))
     toolchain = FAMILY.toolchain(choice, source.device)
     if source.numel() == 0:
         return _empty(kernel, source, extents)
     if toolchain is None:
         return _reference(kernel, source, extents, shift, pad_first)
     layout = (source.shape, source.stride(), source.itemsize, source.data_ptr() % 16)
-    chosen = plan(kernel, *layout, extents, shift, pad_first)
-    output = source.new_empty(chosen.output_shape)
+    chosen = plan(kernel, *layout, tuple(extents), tuple(shift), pad_first)
+    output = source.new_empty(*chosen.output_shape)
     chosen.launch.on(toolchain, source, output, chosen.geometry)
     return output
 
 
-def _reference(kernel: str, source: Tensor, extents: Ints, shift: Ints, pad_first: bool) -> Tensor:
+def _reference(
+    kernel: str, source: Tensor, extents: Sequence[int], shift: Sequence[int], pad_first: bool
+) -> Tensor:
     output = getattr(reference, kernel)(source, extents, shift, pad_first)
     # With one window and no shift the reference is a view, and the kernels' result never is.
     shared = torch._C._is_alias_of(output, source)  # type: ignore[attr-defined]
@@ -148,7 +153,7 @@ def _register(kernel: str, adjoint: str) -> Any:
     schema = "(Tensor source, SymInt[] extents, SymInt[] shift, bool pad_first, str backend) -> Tensor"
     torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
     torch.library.impl(name, "default", partial(_run, kernel))
-    torch.library.register_fake(name, partial(_empty, kernel))
+    torch.library.impl(name, "Meta", partial(_empty, kernel))
     torch.library.register_autograd(name, partial(_backward, adjoint), setup_context=_remember)
     return getattr(torch.ops.jit_kernels, f"window_{kernel}").default
 

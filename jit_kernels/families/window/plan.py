@@ -2,8 +2,8 @@
 
 import math
 import struct
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from jit_kernels.families.divisor import divisor
 from jit_kernels.families.family import Family
@@ -14,8 +14,8 @@ __all__: list[str] = []
 
 Ints = tuple[int, ...]
 
-THREADS, PACKS_PER_THREAD = 256, 4  # as in kernel.cu
-NARROW_LIMIT = 2**31 - THREADS * PACKS_PER_THREAD
+THREADS, MOST_PACKS = 512, 4  # as in kernel.cu
+NARROW_LIMIT = 2**31 - THREADS * MOST_PACKS
 """Indices below this fit jk::Divisor<uint32_t>, those of the last block's idle threads too."""
 
 FAMILY = Family(
@@ -29,8 +29,7 @@ FAMILY = Family(
 )
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     launch: Launch
     geometry: bytes
     output_shape: Ints
@@ -56,6 +55,7 @@ def plan(
     pad_first: bool,
 ) -> Plan:
     """For an input that is not empty, and starts `misalignment` bytes past a multiple of 16."""
+    extents, shift = tuple(map(int, extents)), tuple(map(int, shift))  # NumPy's would overflow
     # The stride of an axis of one element is arbitrary, and must not cost us the wide loads.
     steps = [stride * itemsize if extent > 1 else 0 for extent, stride in zip(shape, strides, strict=True)]
     if strides[-1] == 1 or shape[-1] == 1:
@@ -82,7 +82,7 @@ def plan(
         fields += [*divisor(extent, bits), *divisor(span, bits), *divisor(count, bits)]
         fields += [period, (step if kernel == "partition" else -step) % period, stride]
     geometry = struct.pack(f"={len(fields)}{'I' if bits == 32 else 'Q'}", *fields)
-    blocks = -(-total // (THREADS * PACKS_PER_THREAD))
+    blocks = -(-total // (THREADS * min(16 // width, MOST_PACKS)))
     return Plan(
         FAMILY.kernels[f"{kernel}<{width}, {len(axes)}, uint{bits}_t>"][blocks, THREADS], geometry, output
     )

@@ -119,7 +119,7 @@ def test_whatever_changes_the_binary_changes_the_key(write, cuda_compiler, monke
 
     def ask(toolchain=cuda_compiler, **changes):
         with pytest.raises(InterruptedError):
-            toolchain.build(replace(Recipe(snapshot(path)), **changes))
+            toolchain.build(Recipe(snapshot(path), **changes))
 
     path = write("k.cu", FILL)
     monkeypatch.setattr(cache, "fetch", fetch)
@@ -129,8 +129,8 @@ def test_whatever_changes_the_binary_changes_the_key(write, cuda_compiler, monke
     ask(flags=("--use_fast_math",))
     ask(defines=(("N", "4"),))
     ask(replace(cuda_compiler, architectures=("sm_80",)))
-    ask(replace(cuda_compiler, nvcc=replace(cuda_compiler.nvcc, version="release 13.9")))
-    ask(replace(cuda_compiler, host=replace(cuda_compiler.host, version="g++ 99")))
+    ask(replace(cuda_compiler, nvcc=cuda_compiler.nvcc._replace(version="release 13.9")))
+    ask(replace(cuda_compiler, host=cuda_compiler.host._replace(version="g++ 99")))
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "-G")
     ask()
     monkeypatch.setattr(torch, "__version__", "9.9")

@@ -66,7 +66,9 @@ def build(kind, device, size=(64, 48), **options):
 
 def patched_copy(model):
     model = copy.deepcopy(model)
-    assert len(wb.patch(model).replaced) == BLOCKS
+    result = wb.patch(model)
+    assert len(result.replaced) >= BLOCKS
+    assert not result.left_alone
     return model
 
 
@@ -83,10 +85,12 @@ def gradients(model, x, run=logits):
 
 
 def assert_same_gradients(patched, stock, x, run=logits):
-    """Within the spread of the stock model's own runs, which on a CPU is zero."""
-    expected, *repeats = (gradients(stock, x, run) for _ in range(3))
-    spread = max((repeat - expected).norm() for repeat in repeats)
-    if x.is_cuda:  # three runs of atomic sums can agree by chance
-        spread = max(spread, torch.finfo(expected.dtype).eps * expected.norm())
+    """Within the spread of the stock model's own runs, which is zero where torch can be deterministic."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        expected, *repeats = (gradients(stock, x, run) for _ in range(3))
+        got = gradients(patched, x, run)
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert expected.norm() > 0
-    assert (gradients(patched, x, run) - expected).norm() <= 4 * spread
+    assert (got - expected).norm() <= max((repeat - expected).norm() for repeat in repeats)

@@ -116,7 +116,8 @@ def test_timm_input_size_can_be_set_after_patching(kind, device):
     stock, _ = build(kind, device)
     patched = patched_copy(stock)
     for model in (stock, patched):
-        model.set_input_size(img_size=(96, 144), window_size=(6, 6))
+        # timm resizes its tables on the CPU alone, and some releases cannot resize v2_cr's window at all.
+        model.cpu().set_input_size(img_size=(96, 144), window_size=(4, 4) if kind == "timm_cr" else (6, 6))
         model.to(device)
     x = torch.randn(2, 3, 96, 144, device=device)
     assert torch.equal(logits(patched, x), logits(stock, x))

@@ -5,6 +5,7 @@ import functools
 import io
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -158,7 +159,7 @@ def test_accelerate_hooks_work_in_any_order(kind, order, device, merges):
     assert merges(model, x) == BLOCKS
     result.undo()
     assert merges(model, x) == 0
-    assert fired == ([] if "unhook" in order else 2 * blocks)
+    assert Counter(fired) == Counter([] if "unhook" in order else 2 * blocks)
 
 
 def test_a_subclass_is_left_alone_and_named(device, merges):
@@ -199,8 +200,8 @@ def test_library_code_that_we_do_not_know_is_left_alone_and_named(device, monkey
 
 
 def test_the_result_prints_what_was_replaced(device):
-    title, _, _, row = str(wb.patch(build("timm", device)[0])).splitlines()
-    assert title == "SwinTransformer: 4 replaced, 0 left alone"
+    title, _, _, row, _ = str(wb.patch(build("timm", device)[0])).splitlines()
+    assert title == "SwinTransformer: 8 replaced, 0 left alone"
     assert (
         " ".join(row.split()) == "layers.0.blocks.0, ..., layers.1.blocks.1 SwinTransformerBlock 4 replaced"
     )

@@ -118,6 +118,6 @@ def test_a_model_that_has_run_compiled_is_compiled_again(device, compile_whole):
     model, x = build("timm", device, strict_img_size=True, size=(64, 32))
     compiled = compile_whole(model, record)
     expected = compiled(x)
-    assert len(wb.patch(compiled).replaced) == BLOCKS
+    assert len(wb.patch(compiled).replaced) == 2 * BLOCKS  # each block, and its attention
     assert torch.equal(compiled(x), expected)
     assert ["torch.roll" in code for code in graphs] == [True, False]
