@@ -10,7 +10,7 @@ PYTHON := .venv/bin/python
 VENV := .venv/pyvenv.cfg
 endif
 
-.PHONY: report test lab lint
+.PHONY: report test lab lint sanitize
 
 report: with-notebooks
 	"$(PYTHON)" -m workbench report $(ARGS)
@@ -25,6 +25,13 @@ lint: with-test,lint
 	"$(PYTHON)" -m ruff check .
 	"$(PYTHON)" -m ruff format --check .
 	"$(PYTHON)" -m mypy
+
+# Needs an NVIDIA GPU. Without torch's caching allocator, each tensor has bounds that the tools can see.
+sanitize: with-test
+	for tool in memcheck initcheck synccheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			"$(PYTHON)" -m pytest -q -m "gpu and sanitize" tests/jit_kernels_tests/families || exit; \
+	done
 
 with-%: $(VENV)
 	@"$(PYTHON)" .ci/install.py $*

@@ -1,6 +1,7 @@
 """Installs the checkout with the given extras into this interpreter, once, and leaves its torch alone."""
 
 import hashlib
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -22,12 +23,27 @@ def install(extras: str) -> int:
         pins.write_text(
             "".join(f"{name}=={version}\n" for name, version in installed("torch", "torchvision").items())
         )
-        pip = [sys.executable, "-m", "pip", "install", "--constraint", pins, "--editable", f".[{extras}]"]
-        status = subprocess.run(pip, cwd=ROOT, check=False).returncode
+        command = [*installer(), "--constraint", str(pins), "--editable", f".[{extras}{compiler()}]"]
+        status = subprocess.run(command, cwd=ROOT, check=False).returncode
     if status == 0:
         with suppress(OSError):
             stamp.write_text(wanted)
     return status
+
+
+def installer() -> list[str]:
+    if not installed("pip"):  # as in an environment that uv made
+        if uv := shutil.which("uv"):
+            return [uv, "pip", "install", "--python", sys.executable]
+        subprocess.run([sys.executable, "-m", "ensurepip"], check=False)
+    return [sys.executable, "-m", "pip", "install"]
+
+
+def compiler() -> str:
+    """The extra with NVIDIA's compiler, for a card that has none and a torch that those wheels suit."""
+    versions = installed("torch", "cuda-toolkit")
+    suits = "torch" not in versions or int(versions.get("cuda-toolkit", "0").partition(".")[0]) >= 13
+    return ",nvcc" if suits and shutil.which("nvidia-smi") and not shutil.which("nvcc") else ""
 
 
 def installed(*names: str) -> dict[str, str]:

@@ -82,11 +82,11 @@ def unwatched(*tensors: Tensor) -> bool:
     )
 
 
-def needs_plain_torch(op: str) -> bool:
+def needs_plain_torch(op: str, choice: str) -> bool:
     """Whether torch.func or forward-mode AD is at work. Under them a custom op would lose its derivative."""
     if torch.compiler.is_compiling() or not _transforming():
         return False
-    if (choice := backends.chosen()) not in (backends.AUTO, backends.REFERENCE):
+    if choice not in (backends.AUTO, backends.REFERENCE):
         raise BackendError(
             f'{op}: torch.func and forward-mode AD need the reference, not jk.use("{choice}").'
         )

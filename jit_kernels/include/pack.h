@@ -5,11 +5,11 @@
 
 namespace jk {
 
-// N elements, aligned to their whole size. jk.load checks a tensor's dtype and address against it.
-template <typename T, int N>
-struct alignas(sizeof(T) * N) Pack {
-  using Element = T;
-  T at[N];
+// `Count` elements, aligned to their whole size. jk.load checks a tensor's dtype and address against it.
+template <typename Scalar, int Count>
+struct alignas(sizeof(Scalar) * Count) Pack {
+  using Element = Scalar;
+  Scalar at[Count];
 };
 
 // `Width` bytes of any dtype: 1, 2, 4, 8 or 16.

@@ -1,7 +1,8 @@
-// The C interface of every library that the loader builds. It follows the user's source, and the loader
-// appends the table of kernels. Each kernel's parameter types are read off its own function type.
+// The C interface of every library that the loader builds. It precedes the user's source, and the loader
+// appends the table `jk_kernels`. Each kernel's parameter types are read off its own function type.
 
 #include <stddef.h>
+#include <stdint.h>
 #include <string.h>
 
 #include <type_traits>
@@ -94,16 +95,7 @@ constexpr Parameter parameter() {
   }
 }
 
-template <typename... Arguments>
-Kernel describe(void (*function)(Arguments...)) {
-  static const Parameter parameters[] = {parameter<Arguments>()..., {}};
-  return {reinterpret_cast<const void*>(function), parameters, sizeof...(Arguments)};
-}
-
-extern const Kernel kernels[];
-
-inline cudaError_t launch(const Launch& launch, char* packed) {
-  const Kernel& kernel = kernels[launch.kernel];
+inline cudaError_t launch(const Kernel& kernel, const Launch& launch, char* packed) {
   void* arguments[256];  // the limit that Python states
   for (int i = 0; i < kernel.count; packed += kernel.parameters[i++].size) arguments[i] = packed;
   if (launch.shared_bytes > 0) {
@@ -117,9 +109,18 @@ inline cudaError_t launch(const Launch& launch, char* packed) {
 
 }  // namespace jk::entry
 
+using jk_kernel = jk::entry::Kernel;
+extern const jk_kernel jk_kernels[];
+
+template <typename... Arguments>
+jk_kernel jk_describe(void (*function)(Arguments...)) {
+  static const jk::entry::Parameter parameters[] = {jk::entry::parameter<Arguments>()..., {}};
+  return {reinterpret_cast<const void*>(function), parameters, sizeof...(Arguments)};
+}
+
 JK_EXPORT const jk::entry::Parameter* jk_parameters(int kernel, int* count) {
-  *count = jk::entry::kernels[kernel].count;
-  return jk::entry::kernels[kernel].parameters;
+  *count = jk_kernels[kernel].count;
+  return jk_kernels[kernel].parameters;
 }
 
 // Returns null, or what went wrong.
@@ -129,7 +130,7 @@ JK_EXPORT const char* jk_launch(char* packet) {
   int current = launch.device;
   cudaError_t status = cudaGetDevice(&current);
   if (status == cudaSuccess && current != launch.device) status = cudaSetDevice(launch.device);
-  if (status == cudaSuccess) status = jk::entry::launch(launch, packet + sizeof launch);
+  if (status == cudaSuccess) status = jk::entry::launch(jk_kernels[launch.kernel], launch, packet + sizeof launch);
   if (current != launch.device) (void)cudaSetDevice(current);
   if (status == cudaSuccess) return nullptr;
   (void)cudaGetLastError();  // or torch would blame its own next launch

@@ -41,13 +41,21 @@ def load(
         flags: more flags for the compiler.
         arch: such as "sm_90", in place of the GPU at hand. Building then needs no GPU.
     """
-    folders = tuple(Path(folder).expanduser().resolve() for folder in _listed("include_dirs", include_dirs))
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"jk.load: path names a source file, and cannot be {type(path).__name__}.")
+    others, named = [], _listed("include_dirs", include_dirs)
+    for flag in (rest := map(str, _listed("flags", flags))):
+        if flag.startswith("-I"):  # these headers belong in the snapshot too
+            named.append(flag[2:] or next(rest, "."))
+        else:
+            others.append(flag)
+    folders = tuple(Path(folder).expanduser().resolve() for folder in named)
     recipe = Recipe(
         snapshot(Path(path).expanduser(), folders),
         tuple(dict.fromkeys(map(_canonical, _listed("instances", instances)))),
         tuple(sorted(_define(name, value) for name, value in (defines or {}).items())),
         folders,
-        tuple(map(str, _listed("flags", flags))),
+        tuple(others),
     )
     backends.toolchain.cache_clear()  # the compiler may have changed since the last load
     module = Module(recipe, backends.toolchain_for(arch) if arch else None)

@@ -71,8 +71,9 @@ class NativeToolchain(ABC):
         for source in (*recipe.sources, glue):
             source.write(folder)
         lines = [f"#undef __CUDA_NO_{name}__" for name in _HALF_OPERATORS]
-        lines += ["#include <stdint.h>", *(f"#define {name} {value}" for name, value in recipe.defines)]
-        lines += [f'#include "{recipe.sources[0].name}"', '#include "entry.h"']
+        # Our glue comes first, out of reach of the user's macros.
+        lines += ['#include "entry.h"', *(f"#define {name} {value}" for name, value in recipe.defines)]
+        lines += [f'#include "{recipe.sources[0].name}"']
         entry = folder / "entry.cu"
         entry.write_text("\n".join(lines) + "\n", "utf-8")
 
@@ -82,8 +83,11 @@ class NativeToolchain(ABC):
         counts = Counter(kernel.name for kernel in declarations)
         names = [kernel.name for kernel in declarations if not kernel.template and counts[kernel.name] == 1]
         names += [name for name in recipe.instances if name not in names]
-        table = "".join(f"    jk::entry::describe(&::{name}),\n" for name in names)
-        lines += ["const jk::entry::Kernel jk::entry::kernels[] = {", f"{table}    {{}}}};"]
+        lines += [
+            "const jk_kernel jk_kernels[] = {",
+            *(f"    jk_describe(&::{name})," for name in names),
+            "    {}};",
+        ]
         entry.write_text("\n".join(lines) + "\n", "utf-8")
 
         facts = {"names": names, "declarations": declarations}

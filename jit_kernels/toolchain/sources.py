@@ -1,4 +1,4 @@
-"""A snapshot of a source file and the headers that it includes with quotes.
+"""A snapshot of a source file and its headers, those of the system apart.
 
 The cache key is made from the snapshot and the compiler reads the snapshot, so the two cannot disagree,
 even if a file is saved during the build. Nothing is written beside the originals, and whatever is
@@ -17,7 +17,11 @@ HELPERS = Path(__file__).resolve().parents[1] / "include"
 MAX_FILES = 2000
 MAX_FILE_BYTES = 16 << 20
 
-_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)"([^"\n]+)"', re.MULTILINE)
+_INCLUDE = re.compile(
+    r"(?P<head>^[ \t]*#[ \t]*include[ \t]*|\b__has_include\s*\(\s*)"
+    r'(?:"(?P<near>[^"\n]+)"|<(?P<far>[^>\n]+)>)',
+    re.MULTILINE,
+)
 
 
 class Source(NamedTuple):
@@ -41,18 +45,16 @@ def snapshot(path: Path, include_dirs: Sequence[Path] = ()) -> tuple[Source, ...
         return f"{origins.index(origin)}_{re.sub(r'[^A-Za-z0-9]', '_', origin.stem)}.h"
 
     def redirect(include: re.Match[str]) -> str:
-        places = (
-            folder / include[2].replace("\\", "/") for folder in (origin.parent, *include_dirs, HELPERS)
-        )
+        folders = (origin.parent, *include_dirs, HELPERS) if include["near"] else include_dirs
+        places = (folder / (include["near"] or include["far"]).replace("\\", "/") for folder in folders)
         found = next((place for place in places if place.is_file()), None)
-        return f'{include[1]}"{name(found.resolve())}"' if found else include[0]
+        return f'{include["head"]}"{name(found.resolve())}"' if found else include[0]
 
     sources = []
     for origin in origins:  # grows as headers are found
         if len(origins) > MAX_FILES:
             raise ValueError(
-                f"{path} includes more than {MAX_FILES} files with quotes. "
-                "Name a library's folder in include_dirs, and include it with <angle brackets>."
+                f"{path} includes more than {MAX_FILES} files. Pass a library as flags=['-isystem', DIR]."
             )
         sources.append(Source(origin, name(origin), _INCLUDE.sub(redirect, _read(origin))))
     return tuple(sources)

@@ -2,23 +2,21 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from workbench.errors import CheckError, InputError
 from workbench.measure.deviation import Deviation, deviation
-from workbench.measure.tensors import bits, replica, tensors_in, widened
+from workbench.measure.standard import Criteria, Function, Standard, outputs_of
+from workbench.measure.tensors import bits, replica, tensors_in
 from workbench.tables import Table, Tabular
 
 __all__ = ["check"]
-
-Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -43,24 +41,6 @@ class Check(Tabular):
         return Table("Check passed", ["output", "ulps", "relative norm", "worst element"], rows)
 
 
-@dataclass(frozen=True)
-class Criteria:
-    ulps: float | None = None
-    relative: float | None = None
-    mutates: Collection[int] = ()
-
-    def limits(self, dtype: torch.dtype) -> tuple[float, float]:
-        """By default, room for a few roundings in a narrow type, and for a long sum in a wide one."""
-        if not (dtype.is_floating_point or dtype.is_complex):
-            ulps, relative = 0.0, float("inf")
-        else:
-            info = torch.finfo(dtype)
-            ulps, relative = (4.0, info.eps) if info.bits < 32 else (64.0, 16 * info.eps)
-        if self.ulps is not None and ulps:  # the two limits move together unless both are given
-            relative *= max(1.0, self.ulps / ulps)
-        return ulps if self.ulps is None else self.ulps, relative if self.relative is None else self.relative
-
-
 def check(
     fn: Function,
     reference: Function,
@@ -79,64 +59,54 @@ def check(
         relative: the largest ‖output − reference‖ / ‖reference‖ allowed.
         mutates: positions of the inputs that `fn` is meant to change. They are compared like outputs.
     """
-    criteria = Criteria(ulps, relative, mutates)
-    return compare(fn, expected_of(reference, inputs, mutates, widen=True), inputs, criteria)
+    if not callable(fn):
+        raise InputError(f"fn must be a function of the inputs, not {type(fn).__name__}.")
+    return compare(fn, Standard.of(reference, inputs, Criteria(ulps, relative, mutates), widen=True))
 
 
-def expected_of(
-    reference: Function, inputs: Sequence[Any], mutates: Collection[int], widen: bool
-) -> list[Tensor]:
-    if not callable(reference):
-        raise InputError(f"reference must be a function of the inputs, not {type(reference).__name__}.")
-    if not set(mutates) <= set(range(len(inputs))):
-        raise InputError(f"mutates is {mutates!r}, but there are {len(inputs)} inputs, counted from 0.")
-    if widen:
-        copies = pytree.tree_map_only(Tensor, lambda t: widened(t).requires_grad_(t.requires_grad), inputs)
-    else:
-        copies = replica(inputs)
-    if not (expected := _outputs(reference, copies, mutates)):
-        raise InputError(
-            "the reference returns no tensor. Return one, or name the changed inputs in `mutates`."
-        )
-    return expected
-
-
-def compare(fn: Function, expected: Sequence[Tensor], inputs: Sequence[Any], criteria: Criteria) -> Check:
+def compare(fn: Function, standard: Standard) -> Check:
+    inputs, expected, criteria = standard.inputs, standard.expected, standard.criteria
     copies = replica(inputs)
-    outputs = _outputs(fn, copies, criteria.mutates)
-    if (shapes := [tuple(t.shape) for t in outputs]) != (wanted := [tuple(t.shape) for t in expected]):
-        raise CheckError(f"the outputs have shapes {shapes}, but the reference's have {wanted}.")
+    outputs = outputs_of(fn, copies, criteria.mutates)
+    if (found := _layout(outputs)) != (wanted := _layout(expected)):
+        raise CheckError(f"the results are {found}, but the reference's are {wanted}.")
     faults = list(_changed_inputs(inputs, copies, criteria.mutates))
+    if criteria.ulps is None:
+        faults += _narrowed(inputs, outputs)
     with _poisoned_allocations():
-        poisoned = _outputs(fn, replica(inputs), criteria.mutates)
-        poisons = [torch.empty((), dtype=output.dtype, device=output.device) for output in outputs]
+        poisoned = outputs_of(fn, replica(inputs), criteria.mutates)
+        poisons = {name: output.new_empty(()) for name, output in outputs.items()}
 
-    deviations = tuple(deviation(*pair) for pair in zip(outputs, expected, strict=True))
-    for number, found in enumerate(deviations):
-        name = f"output {number}" if len(outputs) > 1 else "the output"
-        ulps, relative = criteria.limits(outputs[number].dtype)
-        unwritten = _holds(poisoned[number], poisons[number]) & ~_holds(outputs[number], poisons[number])
+    deviations = {name: deviation(output, expected[name]) for name, output in outputs.items()}
+    for name, error in deviations.items():
+        output = outputs[name]
+        ulps, relative = criteria.limits(output.dtype)
+        unwritten = _holds(poisoned[name], poisons[name]) & ~_holds(output, poisons[name])
         if unwritten.any():
             faults.append(f"{name} was never written in {_places(unwritten)}.")
-        elif found.nans:
+        elif error.nans:
+            faults.append(f"{name} is NaN (computed so, or never written) in {_places(output.isnan())}.")
+        elif not (error.ulps <= ulps and error.relative <= relative):
             faults.append(
-                f"{name} is NaN (computed so, or never written) in {_places(outputs[number].isnan())}."
-            )
-        elif not (found.ulps <= ulps and found.relative <= relative):
-            faults.append(
-                f"{name} is off by {found.ulps:.3g} ulps of {found.dtype} (limit {ulps:g}), and by "
-                f"{found.relative:.2g} in relative norm (limit {relative:.2g}). Worst: {_worst(found)}."
+                f"{name} is off by {error.ulps:.3g} ulps of {error.dtype} (limit {ulps:g}), and by "
+                f"{error.relative:.2g} in relative norm (limit {relative:.2g}). Worst: {_worst(error)}."
             )
     if faults:
         raise CheckError("\n".join(faults))
-    return Check(deviations)
+    return Check(tuple(deviations.values()))
 
 
-def _outputs(fn: Function, inputs: Sequence[Any], mutates: Collection[int]) -> list[Tensor]:
-    returned = tensors_in(fn(*inputs))
-    changed = tensors_in([inputs[position] for position in sorted(mutates)])
-    others = [tensor for tensor in returned if not any(tensor is one for one in changed)]
-    return [tensor.detach() for tensor in (*others, *changed)]
+def _layout(outputs: dict[str, Tensor]) -> str:
+    kinds = {name: f"{tuple(t.shape)}{' complex' * t.is_complex()}" for name, t in sorted(outputs.items())}
+    return "; ".join(f"{name} {kind}" for name, kind in kinds.items()) or "no tensor"
+
+
+def _narrowed(inputs: Sequence[Any], outputs: dict[str, Tensor]) -> Iterator[str]:
+    """The default limits follow the output's dtype, so a function could widen them by rounding too far."""
+    narrowest = min((t.itemsize for t in tensors_in(inputs) if t.is_floating_point()), default=0)
+    for name, output in outputs.items():
+        if output.is_floating_point() and output.itemsize < narrowest:
+            yield f"{name} is {output.dtype}, narrower than any input. If that is meant, pass ulps."
 
 
 def _changed_inputs(before: Sequence[Any], after: Sequence[Any], mutates: Collection[int]) -> Iterator[str]:

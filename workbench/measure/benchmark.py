@@ -12,9 +12,10 @@ from torch import Tensor
 
 from jit_kernels import backends
 from workbench.errors import CheckError, InputError
-from workbench.measure.accuracy import Criteria, Function, compare, expected_of
+from workbench.measure.accuracy import compare
 from workbench.measure.clocks import Call, Clock, Sample, clock_for
 from workbench.measure.machine import device_name
+from workbench.measure.standard import Criteria, Function, Standard
 from workbench.measure.tensors import tensors_in, touched_bytes
 from workbench.measure.timings import LEAST_ROUNDS, Benchmark, Estimate, Timing
 
@@ -57,6 +58,8 @@ def bench(
         raise InputError('candidates maps names to functions, as in {"eager": f, "mine": g}.')
     if not isinstance(rounds, int) or rounds < LEAST_ROUNDS:
         raise InputError(f"rounds is {rounds!r}; a 95% interval needs at least {LEAST_ROUNDS}.")
+    if nbytes is not None and not (isinstance(nbytes, int) and nbytes > 0):
+        raise InputError(f"nbytes is {nbytes!r}; give a whole number of bytes, above 0.")
     sets = [_make(make_inputs)]
     device = _device(sets[0])
     stage = _backward_stage if backward else _forward_stage
@@ -69,10 +72,7 @@ def bench(
     quickest = min(clock.sample([stage(fn, sets[0])], 0).device for fn in candidates.values())
     count = max(2, round(min(_MAX_SETS, _ROTATION_BYTES[device.type] / (nbytes or 1), _PASS_US / quickest)))
     sets += [_make(make_inputs) for _ in range(count - 1)]
-    if _addresses(sets[0]) == _addresses(sets[1]):
-        raise InputError(
-            "make_inputs returned the same tensors twice, which would time the cache. Make new ones."
-        )
+    _require_fresh(*sets[:2])
 
     runners = {name: _Runner(partial(stage, fn), sets) for name, fn in candidates.items()}
     copies = _copy_runners(nbytes, count, device) if ceiling else []
@@ -139,15 +139,20 @@ def _check_all(
     def whole(fn: Function) -> Function:
         return lambda *given: stage(fn, given)()
 
-    standard = whole(reference or next(iter(candidates.values())))
-    expected = expected_of(standard, inputs, criteria.mutates, widen=reference is not None)
-    errors = {}
+    first = next(iter(candidates))
+    standard = Standard.of(
+        whole(reference or candidates[first]), inputs, criteria, widen=reference is not None
+    )
+    checks = {}
     for name, fn in candidates.items():
         try:
-            errors[name] = compare(whole(fn), expected, inputs, criteria).ulps
+            checks[name] = compare(whole(fn), standard)
         except CheckError as error:
             raise CheckError(f"{name} is wrong, so nothing was timed: {error}") from None
-    return errors
+        ours, theirs = (sorted(output.dtype for output in checks[one].outputs) for one in (name, first))
+        if ours != theirs:
+            raise CheckError(f"{name} returns {ours} and {first} {theirs}, so they do not do the same work.")
+    return {name: check.ulps for name, check in checks.items()}
 
 
 def _forward_stage(fn: Function, inputs: Inputs) -> Call:
@@ -207,5 +212,11 @@ def _device(inputs: Inputs) -> torch.device:
     return chosen.pop()
 
 
-def _addresses(inputs: Inputs) -> list[int]:
-    return [tensor.data_ptr() or id(tensor) for tensor in tensors_in(inputs)]
+def _require_fresh(first: Inputs, second: Inputs) -> None:
+    """Something small, such as a norm's weight, may be shared: a model would find it cached too."""
+    addresses = {tensor.data_ptr() for tensor in tensors_in(first)}
+    reused = [tensor for tensor in tensors_in(second) if tensor.data_ptr() in addresses]
+    if touched_bytes(reused) > 0.1 * touched_bytes(second):
+        raise InputError(
+            "make_inputs returned the same tensors twice, which would time the cache. Make new ones."
+        )

@@ -32,7 +32,7 @@ class Deviation:
 def deviation(output: Tensor, reference: Tensor) -> Deviation:
     """A complex tensor counts as a real one with a last axis of two."""
     if output.is_complex():
-        output, reference = (torch.view_as_real(t.detach().resolve_conj()) for t in (output, reference + 0j))
+        output, reference = (torch.view_as_real(t.detach().resolve_conj()) for t in (output, reference))
     name, shape = str(output.dtype).removeprefix("torch."), tuple(output.shape)
     if output.numel() == 0:
         return Deviation(name, shape, 0.0, 0.0, (), 0.0, 0.0, 0)
@@ -73,11 +73,15 @@ def _spacing(magnitude: Tensor, dtype: torch.dtype) -> Tensor | float:
 
 
 def _typical_magnitude(references: Tensor) -> float:
-    """The median of the non-zero magnitudes.
+    """The median of the non-zero magnitudes, unless huge ones, such as a mask's, have dragged it up.
 
     A sum that cancels to nearly zero carries the rounding error of its terms, which would be any number
     of its own ulps. So smaller elements are measured in the ulps of this one.
     """
     sample = widened(references[:: len(references) // _SAMPLE | 1]).double().abs()
-    sample = sample[(sample > 0) & sample.isfinite()]
-    return sample.median().item() if len(sample) else 0.0
+    ordered = sample[(sample > 0) & sample.isfinite()].sort().values
+    if not len(ordered):
+        return 0.0
+    # Of normal values, the median is 54 times the first percentile.
+    middle = (len(ordered) - 1) // 2
+    return min(ordered[middle].item(), 64 * ordered[min(middle, max(8, len(ordered) // 100))].item())

@@ -16,6 +16,7 @@ from jit_kernels.families.window.plan import FAMILY, Ints, output_shape, plan
 __all__ = ["window_merge", "window_partition"]
 
 PerAxis = int | Sequence[int]
+_LIMIT = 2**62
 
 
 def window_partition(x: Tensor, window: PerAxis, shift: PerAxis = 0, *, pad_first: bool = True) -> Tensor:
@@ -36,7 +37,7 @@ def window_partition(x: Tensor, window: PerAxis, shift: PerAxis = 0, *, pad_firs
         raise ValueError(
             f"window_partition: x is {tuple(x.shape)}; only its batch and channels may be empty."
         )
-    return _dispatch("partition", x, window, shift, bool(pad_first))
+    return _dispatch("partition", x, window, shift, bool(pad_first), backends.chosen())
 
 
 def window_merge(windows: Tensor, size: PerAxis, shift: PerAxis = 0, *, pad_first: bool = True) -> Tensor:
@@ -63,7 +64,7 @@ def window_merge(windows: Tensor, size: PerAxis, shift: PerAxis = 0, *, pad_firs
             f"window_merge: a map of size {size} has {count} windows of {tuple(window)}, but windows holds "
             f"{total}, which is no multiple of that. Pass the size of the map that was partitioned."
         )
-    return _dispatch("merge", windows, size, shift, bool(pad_first))
+    return _dispatch("merge", windows, size, shift, bool(pad_first), backends.chosen())
 
 
 def _rank(op: str, name: str, tensor: Tensor) -> int:
@@ -80,7 +81,8 @@ def _rank(op: str, name: str, tensor: Tensor) -> int:
 
 
 def per_axis(op: str, name: str, given: Any, rank: int, *, positive: bool = False) -> Ints:
-    if type(given) is int and (given > 0 or not positive):
+    least = 1 if positive else -_LIMIT
+    if type(given) is int and least <= given <= _LIMIT:
         return (given,) * rank
     values = tuple(given) if isinstance(given, (tuple, list)) else (given,) * rank
     if len(values) != rank:
@@ -88,27 +90,33 @@ def per_axis(op: str, name: str, given: Any, rank: int, *, positive: bool = Fals
             f"{op}: {name} is {given!r}, but there are {rank} spatial axes; give one int or {rank}."
         )
     for value in values:
-        if type(value) is not int and not _is_index(value):
+        if type(value) is not int and not _is_size(value):
+            if type(value) is not bool and isinstance(value, Integral):  # NumPy's would overflow
+                plain = [int(item) if item is value else item for item in values]
+                return per_axis(op, name, plain, rank, positive=positive)
             raise TypeError(
                 f"{op}: {name} is {given!r}; give an int, or one int for each of the {rank} axes."
             )
-        if positive and value < 1:
-            raise ValueError(f"{op}: {name} is {given!r}, but must be at least 1 on every axis.")
+        if value < least or value > _LIMIT:
+            raise ValueError(f"{op}: {name} is {given!r}, but must be at least {least} and at most 2**62.")
     return values
 
 
-def _is_index(value: Any) -> bool:
-    if isinstance(value, Tensor):  # how torch.jit.trace hands out sizes
+def _is_size(value: Any) -> bool:
+    """As torch.compile and torch.jit.trace hand them out."""
+    if isinstance(value, Tensor):
         return value.ndim == 0 and value.dtype == torch.int64
-    return isinstance(value, (Integral, torch.SymInt)) and not isinstance(value, bool)
+    return isinstance(value, torch.SymInt)
 
 
-def _dispatch(kernel: str, source: Tensor, extents: Ints, shift: Ints, pad_first: bool) -> Tensor:
+def _dispatch(
+    kernel: str, source: Tensor, extents: Ints, shift: Ints, pad_first: bool, choice: str
+) -> Tensor:
     if unwatched(source):
-        return _run(kernel, source, extents, shift, pad_first, backends.chosen())
-    if needs_plain_torch(f"window_{kernel}"):
+        return _run(kernel, source, extents, shift, pad_first, choice)
+    if needs_plain_torch(f"window_{kernel}", choice):
         return _reference(kernel, source, extents, shift, pad_first)
-    return _OPS[kernel](source, extents, shift, pad_first, backends.chosen())
+    return _OPS[kernel](source, extents, shift, pad_first, choice)
 
 
 def _run(
@@ -118,7 +126,11 @@ def _run(
     if source.numel() == 0:
         return _empty(kernel, source, extents)
     if toolchain is None:
-        return _reference(kernel, source, extents, shift, pad_first)
+        bits = (
+            source.view(torch.uint8) if source.itemsize == 1 else source
+        )  # torch cannot pad every 8-bit type
+        # Detached, so that autograd does not take it for a view, and forbid changing it in place.
+        return _reference(kernel, bits, extents, shift, pad_first).view(source.dtype).detach()
     layout = (source.shape, source.stride(), source.itemsize, source.data_ptr() % 16)
     chosen = plan(kernel, *layout, tuple(extents), tuple(shift), pad_first)
     output = source.new_empty(*chosen.output_shape)
@@ -145,7 +157,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(adjoint: str, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return _OPS[adjoint](gradient, *ctx.arguments), None, None, None, None
+    return _dispatch(adjoint, gradient, *ctx.arguments), None, None, None, None
 
 
 def _register(kernel: str, adjoint: str) -> Any:

@@ -55,7 +55,6 @@ def plan(
     pad_first: bool,
 ) -> Plan:
     """For an input that is not empty, and starts `misalignment` bytes past a multiple of 16."""
-    extents, shift = tuple(map(int, extents)), tuple(map(int, shift))  # NumPy's would overflow
     # The stride of an axis of one element is arbitrary, and must not cost us the wide loads.
     steps = [stride * itemsize if extent > 1 else 0 for extent, stride in zip(shape, strides, strict=True)]
     if strides[-1] == 1 or shape[-1] == 1:

@@ -4,10 +4,12 @@ import itertools
 import math
 import threading
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import jit_kernels as jk
@@ -17,7 +19,7 @@ from jit_kernels.families.window import plan, reference
 
 DTYPES = [
     torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.int64,
-    torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64,
+    torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float16, torch.bfloat16, torch.float32, torch.float64,
     torch.complex64, torch.complex128,
 ]  # fmt: skip
 
@@ -93,6 +95,7 @@ def layouts(draw, rank):
     return make
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("pad_first", [True, False])
 @pytest.mark.parametrize(
     ("shape", "window", "shift"),
@@ -114,11 +117,13 @@ def test_every_pixel_lands_in_its_place(backend, shape, window, shift, pad_first
     assert_both_ways(random_bits(shape, torch.float16, backend), window, shift, pad_first)
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype_is_moved_bit_for_bit(backend, dtype):
     assert_both_ways(random_bits((2, 6, 9, 5), dtype, backend), (4, 3), (1, -1), True)
 
 
+@pytest.mark.sanitize
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_any_shape_strides_and_offset(backend, data):
@@ -132,6 +137,7 @@ def test_any_shape_strides_and_offset(backend, data):
     assert_both_ways(x, window, shift, data.draw(st.booleans()), data.draw(layouts(rank + 2)))
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("shape", [(2, 9, 10, 8), (2, 3, 9, 10, 3)])
 def test_the_64_bit_kernels_agree_on_small_inputs(backend, monkeypatch, request, shape):
     monkeypatch.setattr(plan, "NARROW_LIMIT", 0)
@@ -152,10 +158,11 @@ def test_expanded_and_conjugated_inputs_give_their_values(backend):
 def test_the_result_is_never_a_view_of_the_input(backend):
     x = torch.ones(1, 4, 4, 2, device=backend)
     jk.window_partition(x, 4).zero_()
-    jk.window_merge(x, 4).zero_()
+    jk.window_merge(x.requires_grad_(), 4).zero_()
     assert x.all()
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("pad_first", [True, False])
 @pytest.mark.parametrize(
     ("op", "shape", "extents"), [("partition", (2, 9, 5, 8), (4, 3)), ("merge", (12, 4, 3, 8), (9, 5))]
@@ -242,6 +249,19 @@ def test_function_transforms_keep_their_derivatives(device):
     assert torch.equal(torch.func.grad(lambda x: jk.window_partition(x, 2, 1).square().sum())(x), 2 * x)
 
 
+def test_backward_keeps_the_tangent_of_its_gradient(device):
+    x, gradient, tangent = torch.randn(3, 1, 4, 4, 2, device=device)
+    y = jk.window_partition(x.requires_grad_(), 4, 1)
+    with forward_ad.dual_level():
+        (dual,) = torch.autograd.grad(y, x, forward_ad.make_dual(gradient, tangent))
+        assert torch.equal(forward_ad.unpack_dual(dual).tangent, tangent.roll((1, 1), (1, 2)))
+
+
+def test_numpy_ints_count_as_their_values(backend):
+    x = torch.randn(1, 6, 9, 2, device=backend)
+    assert torch.equal(jk.window_partition(x, np.int8(3), np.uint8(1)), jk.window_partition(x, 3, 1))
+
+
 def test_microsofts_functions_take_its_arguments_and_signs(backend):
     x = torch.randn(2, 16, 8, 3, device=backend, requires_grad=True)
     expected = x.roll((-2, -2), (1, 2)).view(2, 4, 4, 2, 4, 3).transpose(2, 3).reshape(16, 4, 4, 3)
@@ -268,6 +288,7 @@ MAP = torch.zeros(2, 8, 8, 3)
         (lambda: jk.window_partition(MAP, 4, True), TypeError, "shift is True"),
         (lambda: jk.window_partition(MAP, 4, (1, 2, 3)), ValueError, "shift is .* 2 spatial axes"),
         (lambda: jk.window_merge(MAP, (24, 8)), ValueError, "has 3 windows .* holds 2"),
+        (lambda: jk.window_partition(MAP, 4, 2**70), ValueError, "shift is .* at most"),
         (lambda: jk.window_merge(MAP, -8), ValueError, "size is -8"),
         (lambda: jk.WindowProcess.apply(MAP, 2, 8, 8, 4, 0, 4), ValueError, r"input is \(2, 8, 8, 3\), but"),
         (lambda: jk.WindowProcess.apply(MAP, 2, 8, 8, 3, 0, 3), ValueError, "window_size 3 does not divide"),

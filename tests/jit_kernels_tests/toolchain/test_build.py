@@ -40,12 +40,25 @@ def builds():
     return len(list(cache.root().glob("*/*/manifest.json")))
 
 
-@pytest.mark.parametrize("include", ['"inner/types.h"', "<types.h>"])
-def test_an_edited_header_is_built_again_in_the_same_process(write, include):
+@pytest.mark.parametrize(("include", "flag"), [('"inner/types.h"', "-I"), ("<types.h>", "-isystem")])
+def test_an_edited_header_is_built_again_in_the_same_process(write, include, flag):
     path = write("k.cu", f"#include {include}\n__global__ void fill(Real* out) {{}}")
     for real, dtype in [("float", "float32"), ("double", "float64")]:
         header = write("inner/types.h", f"using Real = {real};")
-        assert f"fill({dtype}* out)" in load(path, include_dirs=[header.parent])
+        assert f"fill({dtype}* out)" in load(path, flags=[flag, header.parent])
+
+
+def test_a_new_header_that_shadows_the_old_one_is_noticed(write, tmp_path):
+    path = write("k.cu", '#include "b/once.h"\n#include <types.h>\n__global__ void fill(Real* out) {}')
+    write("b/once.h", "#pragma once\nstruct Once {};")
+    for folder, real, dtype in [("b", "float", "float32"), ("a", "double", "float64")]:
+        write(f"{folder}/types.h", f"#include <once.h>\nusing Real = {real};")
+        assert f"fill({dtype}* out)" in load(path, include_dirs=[tmp_path / "a", tmp_path / "b"])
+
+
+def test_macros_with_common_names_leave_the_glue_alone(write):
+    path = write("k.cu", '#include "pack.h"\n#define size 1\n#define grid 2\n__global__ void fill(T* out) {}')
+    assert "fill(float64* out)" in load(path, defines={"T": "double", "N": 4, "kernels": 1})
 
 
 def test_a_broken_source_raises_its_file_line_and_message_every_time(write, capfd):

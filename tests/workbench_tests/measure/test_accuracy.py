@@ -95,7 +95,7 @@ def test_an_input_that_is_meant_to_change_is_compared(device):
     x, out = torch.ones(2, 4, device=device)
     assert wb.check(doubles, doubles, x, out, mutates=[1]).ulps == 0
     with pytest.raises(CheckError, match="1 for 2"):
-        wb.check(lambda x, out: None, doubles, x, out, mutates=[1])
+        wb.check(lambda x, out: out.copy_(x), doubles, x, out, mutates=[1])
 
 
 def test_the_function_sees_the_callers_strides_and_offset(device):
@@ -109,7 +109,41 @@ def test_the_function_sees_the_callers_strides_and_offset(device):
 
 
 def test_wrong_shapes_and_missing_outputs_are_named():
-    with pytest.raises(CheckError, match=r"shapes \[\(1, 4\)\], but the reference's have \[\(4,\)\]"):
+    with pytest.raises(CheckError, match=r"output \(1, 4\), but the reference's are output \(4,\)"):
         wb.check(lambda x: x[None], same, torch.ones(4))
     with pytest.raises(InputError, match="returns no tensor"):
         wb.check(print, print, torch.ones(1))
+
+
+@pytest.mark.parametrize("masked", [0.5, 0.95])
+def test_a_masks_huge_values_do_not_hide_the_rest(device, masked):
+    mask = torch.rand(64, 64, device=device) < masked
+    x = torch.randn(64, 64, device=device)
+    with pytest.raises(CheckError, match="off by"):
+        wb.check(lambda x: (x * 1.01).masked_fill(mask, -1e9), lambda x: x.masked_fill(mask, -1e9), x)
+
+
+def test_dicts_are_matched_by_key():
+    x = torch.randn(4)
+    assert wb.check(lambda x: {"b": -x, "a": x + 0}, lambda x: {"a": x, "b": -x}, x).ulps == 0
+    with pytest.raises(CheckError, match=r"output\['b'\] is off"):
+        wb.check(lambda x: {"b": x + 0, "a": -x}, lambda x: {"a": x, "b": -x}, x)
+
+
+def test_an_output_cannot_pass_by_changing_its_kind():
+    x = torch.randn(4)
+    with pytest.raises(CheckError, match="narrower than any input"):
+        wb.check(torch.Tensor.bfloat16, same, x)
+    assert wb.check(torch.Tensor.bfloat16, same, x, ulps=0.5).ulps > 0
+    with pytest.raises(CheckError, match="complex"):
+        wb.check(same, lambda x: x + 5j, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_an_out_argument_that_holds_the_answer_already_must_still_be_written(device, dtype):
+    x = torch.arange(8, dtype=dtype, device=device)
+    with pytest.raises(CheckError, match="input 1 is"):
+        wb.check(
+            lambda x, out: out[:4].copy_(x[:4]) is None, lambda x, out: out.copy_(x), x, x + 0, mutates=[1]
+        )
+    assert wb.check(torch.neg_, torch.neg_, x, mutates=[0]).ulps == 0

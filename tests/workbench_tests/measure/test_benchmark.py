@@ -10,6 +10,8 @@ from workbench.errors import CheckError, InputError
 from workbench.measure.tensors import touched_bytes
 from workbench.measure.timings import Benchmark, Estimate, Timing
 
+SHARED = torch.ones(99)
+
 
 @pytest.fixture
 def make(device):
@@ -21,6 +23,11 @@ def test_a_wrong_candidate_is_never_timed(make):
     with pytest.raises(CheckError, match="wrong is wrong, so nothing was timed"):
         wb.bench({"right": torch.neg, "wrong": lambda x: calls.append(1) or x + 0}, make)
     assert len(calls) == 2
+
+
+def test_candidates_must_agree_in_dtype(make):
+    with pytest.raises(CheckError, match="do not do the same work"):
+        wb.bench({"full": torch.exp, "half": lambda x: x.exp().half()}, make, ulps=4)
 
 
 def test_inputs_rotate_and_candidates_take_turns(make):
@@ -63,8 +70,15 @@ def test_device_time_leaves_out_a_slow_host(make):
     [
         ({"candidates": [torch.neg]}, "candidates maps names"),
         ({"make_inputs": torch.ones(4)}, "make_inputs is a function"),
-        ({"make_inputs": lambda x=torch.ones(4): x}, "same tensors twice"),  # noqa: B008
+        ({"make_inputs": lambda: SHARED}, "same tensors twice"),
         ({"make_inputs": lambda: 3}, "found no tensor"),
+        (
+            {"make_inputs": lambda: (SHARED, torch.ones(1)), "candidates": {"add": torch.add}},
+            "same tensors",
+        ),
+        ({"nbytes": -5}, "nbytes is -5"),
+        ({"ulps": "3"}, "ulps is '3'"),
+        ({"mutates": 0}, "mutates is 0"),
         ({"rounds": 5}, "at least 6"),
         ({"backward": True}, "requires grad"),
         ({"mutates": [1]}, "there are 1 inputs"),
