@@ -1,4 +1,4 @@
-"""What all families share: building on import, falling back, and when to go through torch's dispatcher."""
+"""What all families share: building on import, and falling back on the reference."""
 
 import warnings
 from collections.abc import Iterable
@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from jit_kernels import backends
 from jit_kernels.errors import BackendError, FallbackWarning
@@ -62,37 +61,3 @@ class Family:
                 warnings.warn(message, FallbackWarning, stacklevel=2)
             return None
         return toolchain
-
-
-def unwatched(*tensors: Tensor) -> bool:
-    """Whether an op may skip the dispatcher: no gradient, mode, subclass, tracer or profiler would notice."""
-    if torch.compiler.is_compiling():
-        return False
-    for tensor in tensors:
-        if type(tensor) is not Tensor or tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled()):
-            return False
-        if tensor.is_conj() or tensor.is_neg():  # the dispatcher resolves these
-            return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-        or _transforming()
-    )
-
-
-def needs_plain_torch(op: str, choice: str) -> bool:
-    """Whether torch.func or forward-mode AD is at work. Under them a custom op would lose its derivative."""
-    if torch.compiler.is_compiling() or not _transforming():
-        return False
-    if choice not in (backends.AUTO, backends.REFERENCE):
-        raise BackendError(
-            f'{op}: torch.func and forward-mode AD need the reference, not jk.use("{choice}").'
-        )
-    backends.note(backends.REFERENCE)
-    return True
-
-
-def _transforming() -> bool:
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -34,8 +34,8 @@ class Shape(NamedTuple):
 
 class Function(NamedTuple):
     signature: Signature
-    launch: Callable[[Shape, torch.device, Sequence[Any], bytes], None]
-    """Takes the arguments twice: as they were given, and packed by the signature."""
+    launch: Callable[[Shape, torch.device, Sequence[torch.Tensor], bytes], None]
+    """Takes the tensors among the arguments, and all the arguments as the signature packs them."""
 
 
 class Library(NamedTuple):

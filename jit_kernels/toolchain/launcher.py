@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+import struct
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ __all__ = ["load"]
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _BLOCK_LIMITS = (1024, 1024, 64)
 _MAX_THREADS = 1024
+_address = torch.Tensor.data_ptr
 
 
 def load(
@@ -167,16 +169,36 @@ class Launch(NamedTuple):
     shape: Shape
 
     def __call__(self, *arguments: Any) -> None:
-        self.on(self.kernel.module._toolchain(), *arguments)
-
-    def on(self, toolchain: Toolchain, *arguments: Any) -> None:
-        """Launches on that back end, whatever this thread has chosen."""
+        toolchain = self.kernel.module._toolchain()
         function = self.kernel.function(toolchain)
         device, packed = function.signature.pack(arguments, toolchain.device_type)
         backends.note(toolchain.name)
         if 0 not in self.shape.grid:
             device = device or torch.empty(0, device=toolchain.device_type).device
-            function.launch(self.shape, device, arguments, packed)
+            tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+            function.launch(self.shape, device, tensors, packed)
+
+
+class Prepared:
+    """A launch whose leading arguments are tensors that change, and whose others do not.
+
+    Only the first call on each device is checked. So the caller must keep one of these for each
+    combination of dtypes and alignments, as a family's plan does.
+    """
+
+    def __init__(self, launch: Launch, *constants: Any) -> None:
+        self.launch, self.constants = launch, constants
+        self._checked: dict[tuple[Toolchain, torch.device], tuple[Function, Callable[..., bytes], bytes]] = {}
+
+    def __call__(self, toolchain: Toolchain, device: torch.device, *tensors: torch.Tensor) -> None:
+        if (checked := self._checked.get((toolchain, device))) is None:
+            function = self.launch.kernel.function(toolchain)
+            _, packed = function.signature.pack((*tensors, *self.constants), toolchain.device_type)
+            addresses = struct.Struct(f"={len(tensors)}Q")
+            checked = self._checked[toolchain, device] = function, addresses.pack, packed[addresses.size :]
+        function, pack, constants = checked
+        backends.note(toolchain.name)
+        function.launch(self.launch.shape, device, tensors, pack(*map(_address, tensors)) + constants)
 
 
 def _listed(name: str, values: Iterable[Any]) -> list[Any]:

@@ -124,8 +124,9 @@ def _launch(
     _: Sequence[Any],
     packed: bytes,
 ) -> None:
-    stream = torch._C._cuda_getCurrentRawStream(device.index)  # torch.cuda.current_stream costs 5 µs more
-    header = _HEADER.pack(stream, device.index, index, *shape.grid, *shape.block, shape.shared_bytes)
+    card, (grid, block, shared_bytes) = device.index, shape
+    stream = torch._C._cuda_getCurrentRawStream(card)  # torch.cuda.current_stream would cost 5 µs more
+    header = _HEADER.pack(stream, card, index, *grid, *block, shared_bytes)
     if error := library.jk_launch(header + packed):
         raise LaunchError(
             f"{name}: the launch failed: {error.decode()} (grid {shape.grid}, block {shape.block}, "

@@ -27,6 +27,7 @@ Stage = Callable[[Inputs], Call]
 
 _ROTATION_BYTES = {"cpu": 30e6, "cuda": 600e6, "mps": 300e6}
 _MAX_SETS = 48  # the driver's queue must hold all the launches of one pass
+_HOLD_TRIES = 4
 _PASS_US = 50e3  # a longer pass over the sets would add no precision
 
 
@@ -69,7 +70,7 @@ def bench(
     if nbytes is None:
         nbytes = _least_bytes(candidates[first], sets[0], mutates, backward)
     clock = clock_for(device)
-    quickest = min(clock.sample([stage(fn, sets[0])], 0).device for fn in candidates.values())
+    quickest = min(clock.sample([stage(fn, sets[0])]).device for fn in candidates.values())
     count = max(2, round(min(_MAX_SETS, _ROTATION_BYTES[device.type] / (nbytes or 1), _PASS_US / quickest)))
     sets += [_make(make_inputs) for _ in range(count - 1)]
     _require_fresh(*sets[:2])
@@ -101,17 +102,25 @@ class _Runner:
     sets: Sequence[Inputs]
     samples: list[Sample] = field(default_factory=list)
     backends: set[str] = field(default_factory=set)
-    host_hint: float = 0.0
+    hold: float | None = 0.0
+    """Microseconds for which to hold the device back; None once that has proved in vain."""
 
     def warm_up(self, clock: Clock) -> None:
-        self.sample(clock)  # grows the allocator's pool, which is slow
         with backends.watch() as self.backends:
-            self.host_hint = self.sample(clock).host or 0.0
-        if not (self.sample(clock).held or self.sample(clock).held):
-            self.host_hint = 0.0  # holding the device back in vain would only add to the host's time
+            clock.sample(self._calls())  # grows the allocator's pool, which is slow
+        self.sample(clock)
 
     def sample(self, clock: Clock) -> Sample:
-        return clock.sample([self.stage(inputs) for inputs in self.sets], self.host_hint)
+        for _ in range(_HOLD_TRIES):
+            sample = clock.sample(self._calls(), self.hold or 0.0)
+            if sample.held or self.hold is None:
+                return sample
+            self.hold = 2 * max(self.hold, (sample.host or 0.0) * len(self.sets), 500.0)
+        self.hold = None  # the calls synchronise, or fill the driver's queue
+        return self.sample(clock)
+
+    def _calls(self) -> list[Call]:
+        return [self.stage(inputs) for inputs in self.sets]
 
     def time(self) -> Estimate:
         return Estimate.of([sample.device for sample in self.samples])

@@ -16,6 +16,8 @@ __all__: list[str] = []
 
 Call = Callable[[], Any]
 
+_LONGEST_HOLD = 2e5  # microseconds; a card that drives a display allows a kernel only a few seconds
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -24,8 +26,8 @@ class Sample:
     device: float
     host: float | None
     """None on the CPU, where they are the same time."""
-    held: bool = False
-    """All were queued before the device began. Not so if they synchronise, or fill the driver's queue."""
+    held: bool = True
+    """False if the device began before all calls were queued, so that a longer hold might help."""
     host_bound: bool = False
     """The device waited for the host, so its time is an upper bound."""
 
@@ -41,8 +43,8 @@ class Clock:
         """An upper estimate of the last-level cache."""
         return 64 << 20
 
-    def sample(self, calls: Sequence[Call], host_hint: float) -> Sample:
-        """`host_hint` is about how many microseconds the host takes to make one call."""
+    def sample(self, calls: Sequence[Call], hold: float = 0.0) -> Sample:
+        """`hold` is for how many microseconds to hold the device back, where a clock can."""
         self._evict()
         self.synchronize()
         began = time.perf_counter()
@@ -99,10 +101,10 @@ class EventClock(Clock):
             torch.cuda.get_device_properties(self.device).L2_cache_size, 256 << 20 if torch.version.hip else 0
         )
 
-    def sample(self, calls: Sequence[Call], host_hint: float) -> Sample:
+    def sample(self, calls: Sequence[Call], hold: float = 0.0) -> Sample:
         with torch.cuda.device(self.device):
             self.synchronize()
-            torch.cuda._sleep(int(self._cycles_per_us * min(2 * host_hint * len(calls) + 1e3, 2e5)))
+            torch.cuda._sleep(int(self._cycles_per_us * min(hold, _LONGEST_HOLD)))
             self._evict()
             start = _mark()
             host, _outputs = _issue(calls)

@@ -1,5 +1,6 @@
 """timm's Swins. They roll and then pad, and all three keep window attention in a method of its own."""
 
+import torch
 from timm.models import swin_transformer, swin_transformer_v2, swin_transformer_v2_cr
 from torch import Tensor
 
@@ -36,6 +37,8 @@ class WindowAttention(swin_transformer.WindowAttention):
         windows, tokens, _ = x.shape
         heads = self.num_heads
         if self.fused_attn or min(windows, tokens, heads) == 1:  # then there are no such copies
+            return super().forward(x, mask)
+        if torch.is_grad_enabled():  # three more autograd ops a block cost a small batch more than they save
             return super().forward(x, mask)
 
         def by_head(part: Tensor) -> Tensor:

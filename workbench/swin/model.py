@@ -125,9 +125,10 @@ def _as_input(photograph: Image.Image, size: Size) -> torch.Tensor:
 
 def _logits_and_gradients(model: torch.nn.Module, image: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     with torch.enable_grad():
+        gradients = torch.autograd.grad(model(image).logsumexp(1).sum(), list(model.parameters()))
+    with torch.no_grad():
         logits = model(image)
-        gradients = torch.autograd.grad(logits.logsumexp(1).sum(), list(model.parameters()))
-    return logits.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+    return logits, torch.cat([gradient.flatten() for gradient in gradients])
 
 
 def _prediction(logits: torch.Tensor) -> str:

@@ -49,7 +49,7 @@ def ceiling_shares(panels: Panels) -> Figure:
 def time_and_memory(panels: Panels) -> Figure:
     """For each benchmark, its candidates' time and peak memory as bars."""
     rows = [(provenance, benchmark) for provenance, benchmarks in panels.items() for benchmark in benchmarks]
-    figure = Figure((9, 1.55 * len(rows)))
+    figure = Figure((9, 1.7 * len(rows)))
     colours = _colours(panels)
     for part, (provenance, benchmark) in zip(
         figure.subfigures(len(rows), squeeze=False)[:, 0], rows, strict=True
@@ -59,7 +59,9 @@ def time_and_memory(panels: Panels) -> Figure:
         labels, shades = list(map(_label, timings)), [colours[timing.name] for timing in timings]
         bars = time.barh(labels, [timing.time.median / 1e3 for timing in timings], color=shades)
         notes = [
-            f"{t.time.median / 1e3:.1f} ms, {benchmark.speedup(t.name, over=first):.2f}×" for t in timings
+            f"{timing.time.median / 1e3:.1f} ms, {benchmark.speedup(timing.name, over=first):.2f}×"
+            + " (host-bound)" * timing.host_bound
+            for timing in timings
         ]
         time.bar_label(bars, notes, padding=3)
         bars = memory.barh(labels, [timing.peak_bytes / 2**20 for timing in timings], color=shades)
@@ -67,7 +69,7 @@ def time_and_memory(panels: Panels) -> Figure:
         time.invert_yaxis()
         for axes, unit in ((time, "device time, ms"), (memory, "peak memory above the weights, MiB")):
             axes.set_xlabel(unit)
-            axes.margins(x=0.35)
+            axes.margins(x=0.7 if any(timing.host_bound for timing in timings) else 0.45)
         part.suptitle(f"{benchmark.title}: {provenance}", x=0.01, ha="left", fontsize=9.5, fontweight="bold")
     return figure
 

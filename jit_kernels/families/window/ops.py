@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jit_kernels import backends
-from jit_kernels.families.family import needs_plain_torch, unwatched
+from jit_kernels.families.dispatch import define_op, needs_plain_torch, unwatched
 from jit_kernels.families.window import reference
 from jit_kernels.families.window.plan import FAMILY, Ints, output_shape, plan
 
@@ -122,7 +122,7 @@ def _dispatch(
 def _run(
     kernel: str, source: Tensor, extents: Sequence[int], shift: Sequence[int], pad_first: bool, choice: str
 ) -> Tensor:
-    toolchain = FAMILY.toolchain(choice, source.device)
+    toolchain = FAMILY.toolchain(choice, device := source.device)
     if source.numel() == 0:
         return _empty(kernel, source, extents)
     if toolchain is None:
@@ -132,9 +132,9 @@ def _run(
         # Detached, so that autograd does not take it for a view, and forbid changing it in place.
         return _reference(kernel, bits, extents, shift, pad_first).view(source.dtype).detach()
     layout = (source.shape, source.stride(), source.itemsize, source.data_ptr() % 16)
-    chosen = plan(kernel, *layout, tuple(extents), tuple(shift), pad_first)
-    output = source.new_empty(*chosen.output_shape)
-    chosen.launch.on(toolchain, source, output, chosen.geometry)
+    launch, shape = plan(kernel, *layout, tuple(extents), tuple(shift), pad_first)
+    output = source.new_empty(*shape)
+    launch(toolchain, device, source, output)
     return output
 
 
@@ -151,26 +151,22 @@ def _empty(kernel: str, source: Tensor, extents: Sequence[int], *_: Any) -> Tens
     return source.new_empty(output_shape(kernel, tuple(source.shape), tuple(extents)))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    source, _, *rest = inputs
-    ctx.arguments = (source.shape[1:-1], *rest)
+def _remember(source: Tensor, extents: Sequence[int], *rest: Any) -> tuple[tuple[Tensor, ...], Any]:
+    return (), (source.shape[1:-1], *rest)
 
 
-def _backward(adjoint: str, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return _dispatch(adjoint, gradient, *ctx.arguments), None, None, None, None
-
-
-def _register(kernel: str, adjoint: str) -> Any:
-    name = f"jit_kernels::window_{kernel}"
-    schema = "(Tensor source, SymInt[] extents, SymInt[] shift, bool pad_first, str backend) -> Tensor"
-    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
-    torch.library.impl(name, "default", partial(_run, kernel))
-    torch.library.impl(name, "Meta", partial(_empty, kernel))
-    torch.library.register_autograd(name, partial(_backward, adjoint), setup_context=_remember)
-    return getattr(torch.ops.jit_kernels, f"window_{kernel}").default
+def _backward(adjoint: str, _saved: Any, arguments: Any, gradient: Tensor) -> tuple[Tensor]:
+    return (_dispatch(adjoint, gradient, *arguments),)
 
 
 _OPS = {
-    "partition": _register("partition", adjoint="merge"),
-    "merge": _register("merge", adjoint="partition"),
+    kernel: define_op(
+        f"window_{kernel}(Tensor source, SymInt[] extents, SymInt[] shift, bool pad_first, "
+        "str backend) -> Tensor",
+        run=partial(_run, kernel),
+        meta=partial(_empty, kernel),
+        remember=_remember,
+        backward=partial(_backward, adjoint),
+    )
+    for kernel, adjoint in [("partition", "merge"), ("merge", "partition")]
 }

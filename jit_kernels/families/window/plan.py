@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jit_kernels.families.divisor import divisor
 from jit_kernels.families.family import Family
 from jit_kernels.families.window.reference import window_counts
-from jit_kernels.toolchain.launcher import Launch
+from jit_kernels.toolchain.launcher import Prepared
 
 __all__: list[str] = []
 
@@ -30,8 +30,7 @@ FAMILY = Family(
 
 
 class Plan(NamedTuple):
-    launch: Launch
-    geometry: bytes
+    launch: Prepared
     output_shape: Ints
 
 
@@ -82,6 +81,5 @@ def plan(
         fields += [period, (step if kernel == "partition" else -step) % period, stride]
     geometry = struct.pack(f"={len(fields)}{'I' if bits == 32 else 'Q'}", *fields)
     blocks = -(-total // (THREADS * min(16 // width, MOST_PACKS)))
-    return Plan(
-        FAMILY.kernels[f"{kernel}<{width}, {len(axes)}, uint{bits}_t>"][blocks, THREADS], geometry, output
-    )
+    launch = FAMILY.kernels[f"{kernel}<{width}, {len(axes)}, uint{bits}_t>"][blocks, THREADS]
+    return Plan(Prepared(launch, geometry), output)

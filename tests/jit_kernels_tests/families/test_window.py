@@ -310,4 +310,4 @@ def test_a_divisor_divides_exactly(value, n):
 def test_swins_shapes_take_the_16_byte_kernel():
     x = torch.empty(192, 56, 56, 96, dtype=torch.float16, device="meta")
     chosen = plan.plan("partition", x.shape, x.stride(), 2, 0, (7, 7), (3, 3), True)
-    assert chosen.launch.kernel.name == "partition<16, 2, uint32_t>"
+    assert chosen.launch.launch.kernel.name == "partition<16, 2, uint32_t>"

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+import jit_kernels as jk
 from workbench.patches import windows
 
 from .swins import BLOCKS, assert_same_gradients, build, every_swin, logits, patched_copy
@@ -138,3 +139,17 @@ def test_transformers_always_partition_pads_a_small_map(device):
 
     stock, x = build("transformers", device, (24, 56))
     assert torch.equal(encode(patched_copy(stock)), encode(stock))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [(256, 128), (72, 88), (32, 32)])
+@torch.no_grad()
+def test_timm_splits_its_heads_with_the_kernels_in_inference(device, monkeypatch, size, dtype):
+    stock, x = (part.to(dtype) for part in build("timm", device, size))
+    patched, joins = patched_copy(stock), []
+    monkeypatch.setattr(
+        "workbench.patches.timm.window_merge", lambda *a: joins.append(1) or jk.window_merge(*a)
+    )
+    assert torch.equal(patched(x), stock(x))
+    assert len(joins) == BLOCKS
+    assert torch.equal(patched(x[:1]), stock(x[:1]))

@@ -1,0 +1,88 @@
+"""How a family's functions become torch ops, and when they may go round torch's dispatcher."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jit_kernels import backends
+from jit_kernels.errors import BackendError
+
+__all__: list[str] = []
+
+_LIBRARY = torch.library.Library("jit_kernels", "FRAGMENT")
+
+
+def define_op(
+    schema: str,
+    *,
+    run: Callable[..., Any],
+    meta: Callable[..., Any],
+    remember: Callable[..., tuple[tuple[Tensor, ...], Any]] | None = None,
+    backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
+) -> Any:
+    """Registers `torch.ops.jit_kernels.NAME`.
+
+    `remember(*arguments)` gives the tensors and the other values that backward needs. `backward(tensors,
+    values, *gradients)` gives the gradients of the leading arguments.
+    """
+    name = _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, meta, "Meta")
+    op = getattr(torch.ops.jit_kernels, name).default
+    if remember is None or backward is None:
+        return op
+
+    # As torch.library.register_autograd, less its second trip through the dispatcher: training is often
+    # bound by the host.
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        tensors, ctx.values = remember(*arguments)
+        ctx.save_for_backward(*tensors)
+        if unwatched(*(argument for argument in arguments if isinstance(argument, Tensor))):
+            return run(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    def gradients(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        leading = backward(ctx.saved_tensors, ctx.values, *incoming)
+        return leading + (None,) * (len(ctx.needs_input_grad) - len(leading))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    _LIBRARY.impl(name, function.apply, "Autograd")
+    return op
+
+
+def unwatched(*tensors: Tensor) -> bool:
+    """Whether an op may skip the dispatcher: no gradient, mode, subclass, tracer or profiler would notice."""
+    if torch.compiler.is_compiling():
+        return False
+    for tensor in tensors:
+        if type(tensor) is not Tensor or tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled()):
+            return False
+        if tensor.is_conj() or tensor.is_neg():  # the dispatcher resolves these
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+        or _transforming()
+    )
+
+
+def needs_plain_torch(op: str, choice: str) -> bool:
+    """Whether torch.func or forward-mode AD is at work. Under them a custom op would lose its derivative."""
+    if torch.compiler.is_compiling() or not _transforming():
+        return False
+    if choice not in (backends.AUTO, backends.REFERENCE):
+        raise BackendError(
+            f'{op}: torch.func and forward-mode AD need the reference, not jk.use("{choice}").'
+        )
+    backends.note(backends.REFERENCE)
+    return True
+
+
+def _transforming() -> bool:
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
