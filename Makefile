@@ -30,7 +30,7 @@ lint: with-test,lint
 sanitize: with-test
 	for tool in memcheck initcheck synccheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			"$(PYTHON)" -m pytest -q -m "gpu and sanitize" tests/jit_kernels_tests/families || exit; \
+			"$(PYTHON)" -m pytest -q -m "any_gpu and sanitize" tests/jit_kernels_tests/families || exit; \
 	done
 
 with-%: $(VENV)

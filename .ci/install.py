@@ -20,9 +20,7 @@ def install(extras: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
         # Without these pins, a new torchvision would bring its own torch in place of a ROCm or conda build.
         pins = Path(folder, "pins.txt")
-        pins.write_text(
-            "".join(f"{name}=={version}\n" for name, version in installed("torch", "torchvision").items())
-        )
+        pins.write_text("".join(f"{name}=={version}\n" for name, version in installed("torch", "torchvision").items()))
         command = [*installer(), "--constraint", str(pins), "--editable", f".[{extras}{compiler()}]"]
         status = subprocess.run(command, cwd=ROOT, check=False).returncode
     if status == 0:

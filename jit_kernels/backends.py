@@ -5,18 +5,28 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from jit_kernels.errors import BackendError
-from jit_kernels.toolchain.cuda import Cuda
 from jit_kernels.toolchain.interface import Toolchain
+
+if TYPE_CHECKING:
+    from jit_kernels.toolchain.gpu import GpuToolchain
 
 __all__ = ["use"]
 
 AUTO = "auto"
 REFERENCE = "reference"
-TOOLCHAINS = {"cuda": Cuda}
+# A machine needs one or two of these, so each is imported when it is asked for.
+_TOOLCHAINS = {
+    "cuda": "cuda.Cuda",
+    "hip": "hip.Hip",
+    "metal": "metal.toolchain.Metal",
+    "emulate": "emulator.toolchain.Emulator",
+}
 
 
 class _Thread(threading.local):  # unlike a ContextVar, torch.compile can read this and guard on it
@@ -29,13 +39,27 @@ _watchers: dict[int, set[str]] = {}
 
 
 @contextmanager
-def use(backend: str) -> Iterator[None]:
-    """Runs this thread's kernels on one back end: "cuda" or "reference".
+def use(backend: str, *, warp: int = 32, order: str = "forward", check: bool = False) -> Iterator[None]:
+    """Runs this thread's kernels on one back end: "cuda", "hip", "metal", "emulate" or "reference".
 
     It raises `BackendError` where that back end cannot run, and never falls through to another.
+
+    Args:
+        warp: the emulator's warp width, 32 or 64.
+        order: in which the emulator runs threads, warps and blocks: "forward" or "reverse".
+        check: has the emulator raise `LaunchError`, with the source line, for a bad access, a divergent
+            barrier or a result that depends on that order. A kernel then cannot crash this process.
     """
-    if backend not in (names := [*TOOLCHAINS, REFERENCE]):
+    if backend not in (names := [*_TOOLCHAINS, REFERENCE]):
         raise ValueError(f"jk.use: backend is {backend!r}; choose one of {', '.join(names)}.")
+    if warp not in (32, 64):
+        raise ValueError(f"jk.use: warp is {warp!r}; choose 32 or 64.")
+    if order not in ("forward", "reverse"):
+        raise ValueError(f'jk.use: order is {order!r}; choose "forward" or "reverse".')
+    if backend == "emulate":
+        backend = f"emulate {int(warp)} {order} {'check' if check else 'plain'}"
+    elif (warp, order, check) != (32, "forward", False):
+        raise ValueError(f'jk.use: warp, order and check are options of "emulate", not of "{backend}".')
     if backend != REFERENCE:
         toolchain(backend)
     before, _thread.choice = _thread.choice, backend
@@ -51,20 +75,34 @@ def chosen() -> str:
 
 def gpu_at_hand() -> str | None:
     """The name of the back end for this machine's GPU."""
-    return "cuda" if torch.cuda.is_available() else None
+    if torch.cuda.is_available():
+        return "hip" if torch.version.hip else "cuda"
+    return "metal" if torch.backends.mps.is_available() else None
+
+
+def default_for(suffix: str) -> str:
+    """The choice for a user's source: the GPU if it speaks that language, and else the careful emulator."""
+    if suffix == ".metal":
+        return "metal"
+    return gpu if (gpu := gpu_at_hand()) in ("cuda", "hip") else "emulate 32 forward check"
 
 
 @cache
 def toolchain(choice: str) -> Toolchain:
     if choice == REFERENCE:
         raise BackendError('a kernel from jk.load has no reference; launch it outside jk.use("reference").')
-    return toolchain(gpu_at_hand() or "cuda") if choice == AUTO else TOOLCHAINS[choice].find()
+    return _find(*choice.split())
 
 
-def toolchain_for(arch: str) -> Toolchain:
-    if re.fullmatch(r"sm_\d{2,3}[af]?", str(arch)):
-        return Cuda.find([arch])
-    raise ValueError(f'arch is {arch!r}; name an architecture as in "sm_90".')
+def toolchain_for(arch: str) -> "GpuToolchain":
+    if not (kind := re.fullmatch(r"(sm_\d{2,3}[af]?)|gfx[0-9a-f]{3,4}", str(arch))):
+        raise ValueError(f'arch is {arch!r}; name an architecture as in "sm_90" or "gfx942".')
+    return _find("cuda" if kind[1] else "hip", arch)
+
+
+def _find(name: str, *options: str) -> Any:
+    file, _, kind = _TOOLCHAINS[name].rpartition(".")
+    return getattr(import_module(f"jit_kernels.toolchain.{file}"), kind).find(*options)
 
 
 def note(backend: str) -> None:

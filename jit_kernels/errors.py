@@ -12,15 +12,17 @@ class BackendError(RuntimeError):
 class CompileError(BackendError):
     """A source did not build. `file` and `line` are those of the first error, where the log names them."""
 
-    def __init__(
-        self, message: str, log: str = "", file: Path | None = None, line: int | None = None
-    ) -> None:
+    def __init__(self, message: str, log: str = "", file: Path | None = None, line: int | None = None) -> None:
         super().__init__(message)
         self.log, self.file, self.line = log, file, line
 
 
 class LaunchError(RuntimeError):
-    """The device refused a launch, or a kernel failed."""
+    """The device refused a launch, or the emulator found a fault, whose `file` and `line` it then gives."""
+
+    def __init__(self, message: str, file: Path | None = None, line: int | None = None) -> None:
+        super().__init__(message)
+        self.file, self.line = file, line
 
 
 class FallbackWarning(RuntimeWarning):

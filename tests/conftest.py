@@ -7,6 +7,8 @@ import torch
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm GPU"))
+        if item.get_closest_marker("any_gpu") and not (torch.cuda.is_available() or torch.backends.mps.is_available()):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 

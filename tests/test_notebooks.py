@@ -3,11 +3,11 @@ import json
 import nbformat
 import pytest
 
-from workbench import resources
+from workbench import shipped
 from workbench.reports import recorded
 from workbench.reports.run import write_report
 
-NOTEBOOKS = {path.stem: path for path in sorted(resources.NOTEBOOKS.glob("*.ipynb"))}
+NOTEBOOKS = {path.stem: path for path in sorted(shipped.NOTEBOOKS.glob("*.ipynb"))}
 
 
 @pytest.mark.parametrize("topic", NOTEBOOKS)

@@ -6,11 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from workbench.measure.accuracy import check
     from workbench.measure.benchmark import bench
+    from workbench.measure.resources import resources
     from workbench.patches import patch
 
-__all__ = ["bench", "check", "patch"]
+__all__ = ["bench", "check", "patch", "resources"]
 
-_HOMES = {"bench": "measure.benchmark", "check": "measure.accuracy", "patch": "patches"}
+_HOMES = {
+    "bench": "measure.benchmark",
+    "check": "measure.accuracy",
+    "patch": "patches",
+    "resources": "measure.resources",
+}
 
 
 def __getattr__(name: str) -> Any:

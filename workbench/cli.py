@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from jit_kernels import BackendError
 from workbench.errors import CheckError, InputError
 
 __all__ = ["main"]
@@ -53,9 +54,7 @@ def main() -> None:
 )
 @click.option("--out", default="report", show_default=True, metavar="DIR", help="Folder of the report.")
 @click.option("--timeout", default=1800.0, show_default=True, metavar="SECONDS", help="Time for each topic.")
-def report(
-    topics: tuple[str, ...], parameters: tuple[tuple[str, str], ...], out: str, timeout: float
-) -> None:
+def report(topics: tuple[str, ...], parameters: tuple[tuple[str, str], ...], out: str, timeout: float) -> None:
     """Run notebooks and write a report that reads offline.
 
     A TOPIC is the name of one of the workbench's notebooks, or the path to an .ipynb of your own.
@@ -73,13 +72,41 @@ def report(
 
 
 @main.command()
+@click.option("--selftest", is_flag=True, help="Run every kernel, and print a summary fit for a bug report.")
 @_json_option
-def doctor(as_json: bool) -> None:
+def doctor(selftest: bool, as_json: bool) -> None:
     """Show devices, compilers and the cache, and how to mend what is missing."""
-    from workbench.doctor import diagnose
+    if selftest:
+        from workbench.selftest import run_selftest
 
-    diagnosis = diagnose()
-    click.echo(_json(diagnosis=diagnosis) if as_json else diagnosis)
+        result = run_selftest()
+        click.echo(_json(selftest=result) if as_json else result)
+        if result.failed:
+            raise CheckError(", ".join(result.failed))
+    else:
+        from workbench.doctor import diagnose
+
+        diagnosis = diagnose()
+        click.echo(_json(diagnosis=diagnosis) if as_json else diagnosis)
+
+
+@main.command()
+@click.argument("source")
+@click.option("-t", "--target", "targets", multiple=True, help="Such as sm_90 or gfx942. Default: eight common ones.")
+@click.option("-i", "--instance", "instances", multiple=True, help='Of a template, such as "scale<float, 4>".')
+@_json_option
+def resources(source: str, targets: tuple[str, ...], instances: tuple[str, ...], as_json: bool) -> None:
+    """Show registers, shared memory, spills and load widths for each kernel and target. No GPU is needed.
+
+    SOURCE is a CUDA or HIP file, or the name of one of our families.
+    """
+    from workbench.measure.resources import resources
+
+    try:
+        result = resources(source, targets, instances=instances)
+    except BackendError as error:
+        raise InputError(str(error)) from None
+    click.echo(_json(resources=result) if as_json else result)
 
 
 @main.command()

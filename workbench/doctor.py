@@ -10,10 +10,9 @@ from textwrap import fill
 
 import torch
 
-from jit_kernels import BackendError, backends
-from jit_kernels.toolchain import cache, cuda, programs
+from jit_kernels import BackendError, backends, families
+from jit_kernels.toolchain import cache, cuda, hip, programs
 from workbench.measure.machine import Machine, describe
-from workbench.suites import FAMILIES
 from workbench.tables import Table, Tabular
 
 __all__: list[str] = []
@@ -55,8 +54,10 @@ def diagnose() -> Diagnosis:
     }
     if torch.version.cuda:
         probes["nvcc"] = lambda: _named(cuda.find_nvcc())
+    if torch.version.hip:
+        probes["hipcc"] = lambda: _named(hip.find_hipcc())
     probes |= {"ninja": lambda: str(programs.ninja()), "cache": _cache}
-    probes |= {f"{family} kernels": partial(_family, family) for family in FAMILIES}
+    probes |= {f"{family} kernels": partial(_family, family) for family in families.NAMES}
     probes |= {f"extra: {extra}": partial(_extra, extra) for extra in _EXTRAS}
     return Diagnosis(describe(), tuple(_finding(subject, probe) for subject, probe in probes.items()))
 
@@ -87,18 +88,16 @@ def _named(program: programs.Program) -> str:
 def _cache() -> str:
     root = cache.root()
     if not os.access(next(folder for folder in (root, *root.parents) if folder.exists()), os.W_OK):
-        raise BackendError(
-            f"cannot write to {root}. Set JIT_KERNELS_CACHE to a folder that you can write to."
-        )
+        raise BackendError(f"cannot write to {root}. Set JIT_KERNELS_CACHE to a folder that you can write to.")
     size = sum(file.lstat().st_size for file in root.rglob("*"))
     return f"{root} ({size / 2**20:.0f} MiB; safe to delete)"
 
 
 def _family(name: str) -> str:
     if (backend := backends.gpu_at_hand()) is None:
-        return "run on the PyTorch reference"
-    with backends.use(backend):
-        return repr(import_module(f"jit_kernels.families.{name}.plan").FAMILY.kernels).partition(":\n")[0]
+        return 'run on the PyTorch reference, or under jk.use("emulate")'
+    device = torch.device(backends.toolchain(backend).device_type)
+    return f"built by {import_module(f'jit_kernels.families.{name}.plan').FAMILY.toolchain(backend, device)}"
 
 
 def _extra(extra: str) -> str:

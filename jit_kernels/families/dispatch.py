@@ -77,9 +77,7 @@ def needs_plain_torch(op: str, choice: str) -> bool:
     if torch.compiler.is_compiling() or not _transforming():
         return False
     if choice not in (backends.AUTO, backends.REFERENCE):
-        raise BackendError(
-            f'{op}: torch.func and forward-mode AD need the reference, not jk.use("{choice}").'
-        )
+        raise BackendError(f'{op}: torch.func and forward-mode AD need the reference, not jk.use("{choice}").')
     backends.note(backends.REFERENCE)
     return True
 

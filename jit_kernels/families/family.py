@@ -1,4 +1,4 @@
-"""What all families share: building on import, and falling back on the reference."""
+"""What all families share: building on import, proving themselves, and falling back on the reference."""
 
 import warnings
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ import torch
 
 from jit_kernels import backends
 from jit_kernels.errors import BackendError, FallbackWarning
+from jit_kernels.toolchain import cache
 from jit_kernels.toolchain.interface import Recipe, Toolchain
 from jit_kernels.toolchain.launcher import Module
 from jit_kernels.toolchain.signature import kind_of
@@ -20,13 +21,16 @@ _warned: set[str] = set()
 
 
 class Family:
-    """The kernels of `families/<name>/kernel.cu`, in the listed instances."""
+    """The kernels of `families/<name>/kernel.cu` and `kernel.metal`, in the listed instances."""
 
     def __init__(self, name: str, instances: Iterable[str]) -> None:
-        self.name = name
-        self.kernels = Module(
-            Recipe(snapshot(Path(__file__).with_name(name) / "kernel.cu"), tuple(instances))
-        )
+        self.name, listed = name, tuple(instances)
+        sources = {suffix: Path(__file__).with_name(name) / f"kernel{suffix}" for suffix in (".cu", ".metal")}
+        self.kernels = Module({suffix: Recipe(snapshot(path), listed) for suffix, path in sources.items()})
+        self._ready: set[Toolchain] = set()
+
+    def build_for_the_gpu(self) -> None:
+        """Called as the family is imported."""
         if backends.chosen() == backends.AUTO:
             _ = self._on_gpu
 
@@ -43,7 +47,7 @@ class Family:
                     f'jk.use("{toolchain.name}") runs on {toolchain.device_type} tensors, but these are on '
                     f'{device}. Move them with .to("{toolchain.device_type}"), or choose another back end.'
                 )
-            return toolchain
+            return toolchain if toolchain in self._ready else self._prepare(toolchain)
         backends.note(backends.REFERENCE)
         return None
 
@@ -52,12 +56,30 @@ class Family:
         if (name := backends.gpu_at_hand()) is None:
             return None
         try:
-            toolchain = backends.toolchain(name)
-            self.kernels._library(toolchain)
+            return self._prepare(backends.toolchain(name))
         except BackendError as error:
             if str(error) not in _warned:  # a missing compiler is one piece of news, however many families
                 _warned.add(str(error))
                 message = f"jit_kernels runs its slower PyTorch reference on this GPU, because {error}"
                 warnings.warn(message, FallbackWarning, stacklevel=2)
             return None
+
+    def _prepare(self, toolchain: Toolchain) -> Toolchain:
+        library = self.kernels._library(toolchain)
+        if not toolchain.proven:  # only a pass is remembered, and only for this very build
+            key = (toolchain, self.kernels._recipe(toolchain), library.path)
+            cache.fetch(f"{self.name}_selftest", key, lambda folder: self._prove(toolchain, folder))
+        self._ready.add(toolchain)
         return toolchain
+
+    def _prove(self, toolchain: Toolchain, folder: Path) -> cache.Product:
+        from jit_kernels.families.selftest import selftest
+
+        passed, faults = selftest(self.name, toolchain)
+        if faults:
+            raise BackendError(
+                f"the {self.name} kernels failed their self-test on {toolchain.name} ({faults[0]}). "
+                "Please report this, with the output of `workbench doctor --selftest`."
+            )
+        (record := folder / "passed.txt").write_text("\n".join(passed))
+        return cache.Product(record)

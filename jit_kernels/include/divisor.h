@@ -2,34 +2,36 @@
 // and the routine that stands in costs about twenty.
 #pragma once
 
-#include <stdint.h>
+#include "portable.h"
 
 namespace jk {
 
 template <typename Index>
 struct Divisor;
 
-// One multiplication and one shift, exact for dividends below 2^31 (Granlund and Montgomery, "Division by
-// Invariant Integers using Multiplication", 1994). `families/divisor.py` works out the fields.
+// `families/divisor.py` works out the fields.
 template <>
 struct Divisor<uint32_t> {
   uint32_t value, multiplier, shift;
-
-  __device__ __forceinline__ uint32_t quotient(uint32_t n) const { return (__umulhi(n, multiplier) + n) >> shift; }
 };
 
 template <>
 struct Divisor<uint64_t> {
   uint64_t value;
-
-  __device__ __forceinline__ uint64_t quotient(uint64_t n) const { return n / value; }
 };
+
+// One multiplication and one shift, exact for `n` below 2^31 (the method of Granlund and Montgomery).
+JK_INLINE uint32_t quotient(uint32_t n, Uniform<Divisor<uint32_t>> by) {
+  return (high_product(n, by.multiplier) + n) >> by.shift;
+}
+
+JK_INLINE uint64_t quotient(uint64_t n, Uniform<Divisor<uint64_t>> by) { return n / by.value; }
 
 // Takes the lowest digit, in base `base`, off `rest`.
 template <typename Index>
-__device__ __forceinline__ Index take_digit(Index& rest, const Divisor<Index>& base) {
+JK_INLINE Index take_digit(Local<Index> rest, Uniform<Divisor<Index>> base) {
   const Index whole = rest;
-  rest = base.quotient(whole);
+  rest = quotient(whole, base);
   return whole - rest * base.value;
 }
 

@@ -1,7 +1,7 @@
 // Types that move through memory in one instruction.
 #pragma once
 
-#include <stdint.h>
+#include "portable.h"
 
 namespace jk {
 
@@ -14,16 +14,12 @@ struct alignas(sizeof(Scalar) * Count) Pack {
 
 // `Width` bytes of any dtype: 1, 2, 4, 8 or 16.
 template <int Width>
-struct alignas(Width) Bytes {
-  uint32_t words[Width / 4];
-};
-template <>
-struct Bytes<2> {
-  uint16_t word;
-};
-template <>
-struct Bytes<1> {
-  uint8_t word;
-};
+struct Bytes;
+
+template <> struct Bytes<1> { uint8_t word; };
+template <> struct Bytes<2> { uint16_t word; };
+template <> struct Bytes<4> { uint32_t word; };
+template <> struct Bytes<8> { uint2 word; };
+template <> struct Bytes<16> { uint4 word; };
 
 }  // namespace jk

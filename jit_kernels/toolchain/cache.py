@@ -103,8 +103,6 @@ def _attempt(entry: Path, build: Callable[[Path], Product]) -> Product:
         for path in product.inputs
     }
     draft = folder / "manifest.draft"
-    draft.write_text(
-        json.dumps(_Manifest(product.library.name, now.st_size, product.facts, stamps)._asdict())
-    )
+    draft.write_text(json.dumps(_Manifest(product.library.name, now.st_size, product.facts, stamps)._asdict()))
     draft.replace(folder / "manifest.json")
     return Product(folder / product.library.name, product.facts)

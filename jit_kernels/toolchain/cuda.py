@@ -13,8 +13,9 @@ import torch
 
 from jit_kernels.errors import BackendError
 from jit_kernels.toolchain.extension import compile_library
-from jit_kernels.toolchain.native import NativeToolchain
+from jit_kernels.toolchain.gpu import GpuToolchain
 from jit_kernels.toolchain.programs import WINDOWS, Program, host_compiler, msvc_environment, run
+from jit_kernels.toolchain.usage import Usage, from_ptxas
 
 __all__: list[str] = []
 
@@ -23,26 +24,21 @@ _DEFAULT_HOME = Path("/usr/local/cuda")
 
 
 @dataclass(frozen=True)
-class Cuda(NativeToolchain):
+class Cuda(GpuToolchain):
     name: ClassVar[str] = "cuda"
-    device_type: ClassVar[str] = "cuda"
 
     nvcc: Program
     host: Program
     architectures: tuple[str, ...]
 
     @classmethod
-    def find(cls, architectures: Sequence[str] = ()) -> "Cuda":
+    def find(cls, *architectures: str) -> "Cuda":
         """For the named architectures, or else for those of the cards at hand."""
-        if not torch.version.cuda:
-            raise BackendError(
-                f"torch {torch.__version__} was built without CUDA. Install a CUDA build of it."
-            )
         if not architectures:
-            if not torch.cuda.is_available():
+            if not (torch.version.cuda and torch.cuda.is_available()):
                 raise BackendError('torch sees no CUDA GPU. To build without one, pass jk.load arch="sm_90".')
             cards = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-            architectures = [f"sm_{major}{minor}" for major, minor in cards]
+            architectures = tuple(f"sm_{major}{minor}" for major, minor in cards)
         return cls(find_nvcc(), host_compiler(), tuple(sorted(set(architectures))))
 
     def __str__(self) -> str:
@@ -53,14 +49,29 @@ class Cuda(NativeToolchain):
         return run(command, source.parent, msvc_environment())
 
     def compile(self, entry: Path, flags: Sequence[str]) -> Path:
+        if not torch.version.cuda:
+            raise BackendError(f"torch {torch.__version__} was built without CUDA. Install a CUDA build of it.")
         home = self.nvcc.path.parents[1]
         return compile_library(
             entry,
             cxx=self.host.path,
             flags=[*self._flags(self.architectures), *flags],
             link_flags=[] if WINDOWS else _link_runtime(home, entry.parent),
-            homes={"CUDA_HOME": home},
+            settings={"CUDA_HOME": home},
         )
+
+    def compile_device_code(self, entry: Path, flags: Sequence[str]) -> tuple[Path, list[Usage]]:
+        command = [
+            str(self.nvcc.path),
+            "-cubin",
+            "--keep",
+            "-Xptxas=-v",
+            *self._flags(self.architectures[:1]),
+        ]
+        log = run([*command, *flags, entry.name], entry.parent, msvc_environment(), log=True)
+        for bulky in entry.parent.glob("*.ii"):
+            bulky.unlink()
+        return entry.with_suffix(".cubin"), from_ptxas(log, entry.with_suffix(".ptx").read_text(errors="replace"))
 
     def _flags(self, architectures: Sequence[str]) -> list[str]:
         flags = [f"-gencode=arch=compute_{name[3:]},code={name}" for name in architectures]
@@ -72,11 +83,11 @@ class Cuda(NativeToolchain):
 
 def find_nvcc() -> Program:
     """The first nvcc of the same major release as torch's CUDA; another might not run on this driver."""
-    major = str(torch.version.cuda).partition(".")[0]
+    major = (torch.version.cuda or "13").partition(".")[0]
     others = []
     for path in dict.fromkeys(path.resolve() for path in _candidates(major) if path.is_file()):
         nvcc = Program.at(path)
-        if _release(nvcc).partition(".")[0] == major:
+        if _release(nvcc).partition(".")[0] == major or not torch.version.cuda:
             return nvcc
         others.append(f" ({path} is release {_release(nvcc)})")
     wheels = '`pip install ".[nvcc]"` in your clone of Kernel Workbench, or ' if int(major) >= 13 else ""

@@ -51,7 +51,7 @@ def split_list(text: str) -> Iterator[str]:
 
 def strip_attributes(text: str) -> str:
     while attribute := _ATTRIBUTE.search(text):
-        text = text[: attribute.start()] + " " + text[_closing(text, attribute.end()) + 1 :]
+        text = text[: attribute.start()] + " " + text[closing(text, attribute.end()) + 1 :]
     return text
 
 
@@ -61,7 +61,7 @@ def _declaration(head: str, scopes: list[str]) -> Declaration | None:
     call = re.search(r"\b(?:void|auto)\s+(?:(?:static|inline)\s+)*([\w:]+)\s*(?=\()", head)
     if not call or re.search(r"\btemplate\s*<\s*>", head):
         return None
-    inside = head[call.end() + 1 : _closing(head, call.end())].strip()
+    inside = head[call.end() + 1 : closing(head, call.end())].strip()
     parameters = () if inside in ("", "void") else tuple(map(_parameter_name, split_list(inside)))
     name = "::".join([*filter(None, scopes), call[1]])
     return Declaration(name, parameters, template=bool(re.search(r"\btemplate\s*<", head)))
@@ -72,7 +72,7 @@ def _parameter_name(parameter: str) -> str:
     return name[1] if name and not _NOT_NAMES.fullmatch(name[1]) else ""
 
 
-def _closing(text: str, opening: int) -> int:
+def closing(text: str, opening: int) -> int:
     depth = 0
     for at in range(opening, len(text)):
         depth += (text[at] == "(") - (text[at] == ")")

@@ -1,6 +1,7 @@
 // The C interface of every library that the loader builds. It precedes the user's source, and the loader
 // appends the table `jk_kernels`. Each kernel's parameter types are read off its own function type.
 
+#include <cuda_runtime.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -35,16 +36,8 @@ struct Kernel {
   const void* function;
   const Parameter* parameters;
   int count;
+  void (*run_thread)(const void* function, const char* packed) = nullptr;  // in the emulator
 };
-
-// What Python sends. The arguments follow it, packed with no padding.
-#pragma pack(push, 1)
-struct Launch {
-  void* stream;
-  int device, kernel;
-  unsigned grid[3], block[3], shared_bytes;
-};
-#pragma pack(pop)
 
 template <typename T, typename... Any>
 constexpr bool is_any = (std::is_same_v<T, Any> || ...);
@@ -95,44 +88,28 @@ constexpr Parameter parameter() {
   }
 }
 
-inline cudaError_t launch(const Kernel& kernel, const Launch& launch, char* packed) {
-  void* arguments[256];  // the limit that Python states
-  for (int i = 0; i < kernel.count; packed += kernel.parameters[i++].size) arguments[i] = packed;
-  if (launch.shared_bytes > 0) {
-    // More than 48 KiB must be asked for. If it is refused, the launch fails and says so.
-    (void)cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.shared_bytes);
-  }
-  return cudaLaunchKernel(kernel.function, dim3(launch.grid[0], launch.grid[1], launch.grid[2]),
-                          dim3(launch.block[0], launch.block[1], launch.block[2]), arguments, launch.shared_bytes,
-                          static_cast<cudaStream_t>(launch.stream));
-}
-
 }  // namespace jk::entry
 
 using jk_kernel = jk::entry::Kernel;
 extern const jk_kernel jk_kernels[];
 
+#ifdef JK_EMULATOR
+#include <jk_emulator/launch.h>
+#else
+#include "launch.h"
+#endif
+
 template <typename... Arguments>
 jk_kernel jk_describe(void (*function)(Arguments...)) {
   static const jk::entry::Parameter parameters[] = {jk::entry::parameter<Arguments>()..., {}};
-  return {reinterpret_cast<const void*>(function), parameters, sizeof...(Arguments)};
+  jk_kernel kernel{reinterpret_cast<const void*>(function), parameters, sizeof...(Arguments)};
+#ifdef JK_EMULATOR
+  kernel.run_thread = jk::entry::run_thread<Arguments...>;
+#endif
+  return kernel;
 }
 
 JK_EXPORT const jk::entry::Parameter* jk_parameters(int kernel, int* count) {
   *count = jk_kernels[kernel].count;
   return jk_kernels[kernel].parameters;
-}
-
-// Returns null, or what went wrong.
-JK_EXPORT const char* jk_launch(char* packet) {
-  jk::entry::Launch launch;
-  memcpy(&launch, packet, sizeof launch);
-  int current = launch.device;
-  cudaError_t status = cudaGetDevice(&current);
-  if (status == cudaSuccess && current != launch.device) status = cudaSetDevice(launch.device);
-  if (status == cudaSuccess) status = jk::entry::launch(jk_kernels[launch.kernel], launch, packet + sizeof launch);
-  if (current != launch.device) (void)cudaSetDevice(current);
-  if (status == cudaSuccess) return nullptr;
-  (void)cudaGetLastError();  // or torch would blame its own next launch
-  return cudaGetErrorString(status);
 }

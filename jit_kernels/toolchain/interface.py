@@ -48,5 +48,9 @@ class Toolchain(Protocol):
     name: ClassVar[str]
     device_type: ClassVar[str]
     """Of the tensors that its kernels take."""
+    suffix: ClassVar[str]
+    """Of the sources that it builds."""
+    proven: ClassVar[bool]
+    """Whether we have run it ourselves. If not, a family tests itself before it trusts it."""
 
     def build(self, recipe: Recipe) -> Library: ...

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
@@ -12,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from jit_kernels import backends
+from jit_kernels.errors import BackendError
 from jit_kernels.toolchain.interface import Function, Library, Recipe, Shape, Toolchain
-from jit_kernels.toolchain.sources import snapshot
+from jit_kernels.toolchain.recipes import canonical, recipe_for
 
 __all__ = ["load"]
 
@@ -35,7 +35,7 @@ def load(
     """Builds the kernels in a source file, or takes them from the cache.
 
     Args:
-        path: a file of `__global__` functions. It is read now; load it again to pick up an edit.
+        path: a file of `__global__` functions, or a `.metal` file. It is read now; load it again to pick up an edit.
         instances: templates to build in the same go, such as "scale<float, 4>". Any other is built when
             `module["scale<half, 8>"]` is first launched.
         defines: macros, by name.
@@ -43,24 +43,10 @@ def load(
         flags: more flags for the compiler.
         arch: such as "sm_90", in place of the GPU at hand. Building then needs no GPU.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"jk.load: path names a source file, and cannot be {type(path).__name__}.")
-    others, named = [], _listed("include_dirs", include_dirs)
-    for flag in (rest := map(str, _listed("flags", flags))):
-        if flag.startswith("-I"):  # these headers belong in the snapshot too
-            named.append(flag[2:] or next(rest, "."))
-        else:
-            others.append(flag)
-    folders = tuple(Path(folder).expanduser().resolve() for folder in named)
-    recipe = Recipe(
-        snapshot(Path(path).expanduser(), folders),
-        tuple(dict.fromkeys(map(_canonical, _listed("instances", instances)))),
-        tuple(sorted(_define(name, value) for name, value in (defines or {}).items())),
-        folders,
-        tuple(others),
-    )
+    recipe = recipe_for(path, instances, defines, include_dirs, flags)
+    suffix = ".metal" if Path(path).suffix == ".metal" else ".cu"
     backends.toolchain.cache_clear()  # the compiler may have changed since the last load
-    module = Module(recipe, backends.toolchain_for(arch) if arch else None)
+    module = Module({suffix: recipe}, backends.toolchain_for(arch) if arch else None)
     module._library(module._toolchain())
     return module
 
@@ -68,36 +54,35 @@ def load(
 class Module:
     """The kernels of one source. Its own attributes start with an underscore, to leave all names to them."""
 
-    def __init__(self, recipe: Recipe, default: Toolchain | None = None) -> None:
-        self._recipe, self._default = recipe, default
+    def __init__(self, recipes: Mapping[str, Recipe], default: Toolchain | None = None) -> None:
+        """`recipes` are by the suffix of their language: a family has one for each."""
+        self._recipes, self._default = recipes, default
+        self._file = next(iter(recipes.values())).sources[0].origin.name
         self._libraries: dict[Toolchain, Library] = {}
         self._kernels: dict[str, Kernel] = {}
 
     def __getattr__(self, name: str) -> "Kernel":
-        if name.startswith("__") or name in ("_recipe", "_default", "_libraries", "_kernels"):
+        if name.startswith("__") or name in ("_recipes", "_default", "_file", "_libraries", "_kernels"):
             raise AttributeError(name)
         library = self._library(self._toolchain())
         found = [kernel for kernel in library.declarations if kernel.name == name] or [
             kernel for kernel in library.declarations if kernel.name.endswith(f"::{name}")
         ]
-        file = self._recipe.sources[0].origin.name
         if not found:
-            raise AttributeError(f"{file} has no kernel `{name}`; it has: {', '.join(dir(self)) or 'none'}.")
+            raise AttributeError(f"{self._file} has no kernel `{name}`; it has: {', '.join(dir(self)) or 'none'}.")
         if len(found) > 1:
             raise AttributeError(
-                f"{file} has {len(found)} kernels called `{name}`. Give overloads their own names, "
+                f"{self._file} has {len(found)} kernels called `{name}`. Give overloads their own names, "
                 f'and name a namespace as in module["space::{name}"].'
             )
         if found[0].template:
-            raise AttributeError(
-                f'`{name}` is a template: give its arguments, as in module["{name}<float>"].'
-            )
+            raise AttributeError(f'`{name}` is a template: give its arguments, as in module["{name}<float>"].')
         setattr(self, name, self[found[0].name])
         return self[found[0].name]
 
     def __getitem__(self, name: str) -> "Kernel":
         if name not in self._kernels:
-            self._kernels[name] = Kernel(self, _canonical(name))
+            self._kernels[name] = Kernel(self, canonical(name))
         return self._kernels[name]
 
     def __dir__(self) -> list[str]:
@@ -107,15 +92,25 @@ class Module:
         library = self._library(self._toolchain())
         lines = [str(function.signature) for function in library.functions.values()]
         lines += [f"{kernel.name}<...>" for kernel in library.declarations if kernel.template]
-        return "\n  ".join([f"{self._recipe.sources[0].origin.name}, built by {self._toolchain()}:", *lines])
+        return "\n  ".join([f"{self._file}, built by {self._toolchain()}:", *lines])
 
     def _toolchain(self) -> Toolchain:
-        choice = backends.chosen()
-        return self._default if self._default and choice == backends.AUTO else backends.toolchain(choice)
+        if (choice := backends.chosen()) != backends.AUTO:
+            return backends.toolchain(choice)
+        if self._default is None:
+            self._default = backends.toolchain(backends.default_for(next(iter(self._recipes))))
+        return self._default
+
+    def _recipe(self, toolchain: Toolchain) -> Recipe:
+        if toolchain.suffix not in self._recipes:
+            raise BackendError(
+                f"the {toolchain.name} back end builds {toolchain.suffix} sources, and not {self._file}."
+            )
+        return self._recipes[toolchain.suffix]
 
     def _library(self, toolchain: Toolchain) -> Library:
         if toolchain not in self._libraries:
-            self._libraries[toolchain] = toolchain.build(self._recipe)
+            self._libraries[toolchain] = toolchain.build(self._recipe(toolchain))
         return self._libraries[toolchain]
 
 
@@ -135,22 +130,20 @@ class Kernel:
             raise ValueError(f"{self.name}: block {block} has more than {_MAX_THREADS} threads.")
         shared = shape[2] if len(shape) == 3 else 0
         if not isinstance(shared, Integral) or not 0 <= int(shared) < 2**31:
-            raise ValueError(
-                f"{self.name}: the third index is bytes of dynamic shared memory, not {shared!r}."
-            )
+            raise ValueError(f"{self.name}: the third index is bytes of dynamic shared memory, not {shared!r}.")
         return Launch(self, Shape(grid, block, int(shared)))
 
     def __call__(self, *_: Any) -> None:
         raise TypeError(f"{self.name}: give a grid and a block first, as in {self.name}[grid, block](...).")
 
     def __repr__(self) -> str:
-        return f"<kernel {self.name} of {self.module._recipe.sources[0].origin.name}>"
+        return f"<kernel {self.name} of {self.module._file}>"
 
     def function(self, toolchain: Toolchain) -> Function:
         if (function := self._functions.get(toolchain)) is None:
             library = self.module._library(toolchain)
             if self.name not in library.functions:
-                library = toolchain.build(self.module._recipe._replace(instances=(self.name,)))
+                library = toolchain.build(self.module._recipe(toolchain)._replace(instances=(self.name,)))
             function = self._functions[toolchain] = library.functions[self.name]
         return function
 
@@ -187,7 +180,7 @@ class Prepared:
     """
 
     def __init__(self, launch: Launch, *constants: Any) -> None:
-        self.launch, self.constants = launch, constants
+        self.launch, self.constants, self.name = launch, constants, launch.kernel.name
         self._checked: dict[tuple[Toolchain, torch.device], tuple[Function, Callable[..., bytes], bytes]] = {}
 
     def __call__(self, toolchain: Toolchain, device: torch.device, *tensors: torch.Tensor) -> None:
@@ -199,23 +192,3 @@ class Prepared:
         function, pack, constants = checked
         backends.note(toolchain.name)
         function.launch(self.launch.shape, device, tensors, pack(*map(_address, tensors)) + constants)
-
-
-def _listed(name: str, values: Iterable[Any]) -> list[Any]:
-    if isinstance(values, str | os.PathLike):
-        raise TypeError(f"jk.load: {name} is a list; write {name}=[{values!r}].")
-    return list(values)
-
-
-def _canonical(name: str) -> str:
-    """One spelling for each instance of a template."""
-    if not isinstance(name, str) or not re.fullmatch(r"\s*[A-Za-z_][\w:]*\s*(<[^;{}#\n]*>)?\s*", name):
-        raise ValueError(f'{name!r} does not name a kernel; write it as in "add" or "add<float, 4>".')
-    return re.sub(r"\s*([<>,])\s*", r"\1", " ".join(name.split())).replace(",", ", ")
-
-
-def _define(name: str, value: object) -> tuple[str, str]:
-    text = str(int(value) if isinstance(value, bool) else value)
-    if not (isinstance(name, str) and name.isidentifier()) or "\n" in text:
-        raise ValueError(f"jk.load: defines maps a macro's name to one line, not {name!r} to {value!r}.")
-    return name, text

@@ -42,13 +42,18 @@ def _identify(path: Path, stamped: str, ask: tuple[str, ...]) -> Program:
 
 
 def run(
-    command: Sequence[str | Path], folder: Path | None = None, env: Mapping[str, str] | None = None
+    command: Sequence[str | Path],
+    folder: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    *,
+    log: bool = False,
 ) -> str:
-    """What the command printed. Raises `BuildFailure` if it failed."""
+    """The command's output, or with `log` its messages. Raises `BuildFailure` if it failed."""
     done = subprocess.run(command, cwd=folder, env={**os.environ, **(env or {})}, capture_output=True)
+    messages = (done.stderr or done.stdout).decode(errors="replace")
     if done.returncode:
-        raise BuildFailure(done.stderr.decode(errors="replace") or done.stdout.decode(errors="replace"))
-    return done.stdout.decode(errors="surrogateescape")
+        raise BuildFailure(messages)
+    return messages if log else done.stdout.decode(errors="surrogateescape")
 
 
 def host_compiler() -> Program:
@@ -56,9 +61,7 @@ def host_compiler() -> Program:
     if WINDOWS:
         if found := shutil.which("cl", path=msvc_environment().get("PATH")):
             return Program.at(Path(found), ask=())
-        raise BackendError(
-            "MSVC was not found. Install the Visual Studio Build Tools, with the C++ workload."
-        )
+        raise BackendError("MSVC was not found. Install the Visual Studio Build Tools, with the C++ workload.")
     wanted = os.environ.get("CXX") or "c++"
     if found := shutil.which(wanted):
         return Program.at(Path(found).absolute())

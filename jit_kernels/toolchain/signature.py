@@ -27,13 +27,14 @@ class Parameter(NamedTuple):
     scalar: str
     """torch's name for the type of the value, or of what it points to; empty for a struct or void."""
     size: int
+    """0 for a struct of unknown size, whose bytes are then packed after their count."""
     alignment: int
     pointer: bool
     writable: bool
 
     def __str__(self) -> str:
         if not self.pointer:
-            return f"{self.scalar or f'struct[{self.size} bytes]'} {self.name}".strip()
+            return f"{self.scalar or 'struct'} {self.name}".strip()
         return f"{'' if self.writable else 'const '}{self.scalar or 'any'}* {self.name}".strip()
 
 
@@ -47,9 +48,7 @@ class Signature:
     def pack(self, arguments: Sequence[Any], device_type: str) -> tuple[torch.device | None, bytes]:
         """The tensors' device, and the arguments' bytes with no padding."""
         if len(arguments) != len(self.parameters):
-            raise TypeError(
-                f"{self} takes {len(self.parameters)} arguments, but {len(arguments)} were given."
-            )
+            raise TypeError(f"{self} takes {len(self.parameters)} arguments, but {len(arguments)} were given.")
         device, packed = None, []
         try:
             for (packer, pointer), value in zip(self._packers, arguments):  # noqa: B905 (just counted)
@@ -66,9 +65,7 @@ class Signature:
     @cached_property
     def _packers(self) -> list[tuple[Callable[[Any], bytes], bool]]:
         if len(self.parameters) > MAX_PARAMETERS:
-            raise LaunchError(
-                f"{self.name} has more than {MAX_PARAMETERS} parameters; gather them in a struct."
-            )
+            raise LaunchError(f"{self.name} has more than {MAX_PARAMETERS} parameters; gather them in a struct.")
         return [(_packer(parameter), parameter.pointer) for parameter in self.parameters]
 
 
@@ -83,7 +80,8 @@ def _same_device(device: torch.device, earlier: torch.device | None, device_type
         raise ValueError(f"is on {device}, but an earlier tensor is on {earlier}. Move them to one device.")
     if kind_of(device) != device_type:
         raise ValueError(
-            f'is on {device}, and this back end takes {device_type} tensors: use .to("{device_type}").'
+            f'is on {device}, and this back end takes {device_type} tensors. Use .to("{device_type}"), or '
+            "choose another back end with jk.use."
         )
     return device
 
@@ -111,9 +109,7 @@ def _tensor_packer(parameter: Parameter) -> Callable[[Any], bytes]:
             raise TypeError("is sparse, nested or lazily conjugated, so its memory does not hold its values.")
         address = value.data_ptr()
         if address % alignment:
-            raise ValueError(
-                f"must start on a multiple of {alignment} bytes, and this view does not: clone it."
-            )
+            raise ValueError(f"must start on a multiple of {alignment} bytes, and this view does not: clone it.")
         return _ADDRESS(address)
 
     return pack
@@ -154,7 +150,10 @@ def _struct_packer(parameter: Parameter) -> Callable[[Any], bytes]:
     def pack(value: Any) -> bytes:
         if not isinstance(value, _STRUCTS):
             raise TypeError(f"is a struct and takes a ctypes.Structure or bytes, not {_kind(value)}.")
-        if len(raw := bytes(value)) != parameter.size:
+        raw = bytes(value)
+        if not parameter.size:
+            return len(raw).to_bytes(4, "little") + raw
+        if len(raw) != parameter.size:
             raise ValueError(f"is a struct of {parameter.size} bytes, but {len(raw)} were given.")
         return raw
 

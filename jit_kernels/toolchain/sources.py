@@ -30,19 +30,23 @@ class Source(NamedTuple):
     """Of the copy. Includes are rewritten to these names, so all copies lie in one folder."""
     text: str
 
-    def write(self, folder: Path) -> None:
+    def line_directive(self, line: int) -> str:
+        """Makes the compiler speak of the original."""
         quoted = self.origin.as_posix().replace("\\", "\\\\").replace('"', '\\"')
-        (folder / self.name).write_text(f'#line 1 "{quoted}"\n{self.text}\n', "utf-8", "surrogateescape")
+        return f'#line {line} "{quoted}"'
+
+    def write(self, folder: Path) -> None:
+        (folder / self.name).write_text(f"{self.line_directive(1)}\n{self.text}\n", "utf-8", "surrogateescape")
 
 
-def snapshot(path: Path, include_dirs: Sequence[Path] = ()) -> tuple[Source, ...]:
+def snapshot(path: Path, include_dirs: Sequence[Path] = (), prefix: str = "") -> tuple[Source, ...]:
     """The file, then its headers. One that is not found here is left for the compiler to look for."""
     origins = [path.resolve()]
 
     def name(origin: Path) -> str:
         if origin not in origins:
             origins.append(origin)
-        return f"{origins.index(origin)}_{re.sub(r'[^A-Za-z0-9]', '_', origin.stem)}.h"
+        return f"{prefix}{origins.index(origin)}_{re.sub(r'[^A-Za-z0-9]', '_', origin.stem)}.h"
 
     def redirect(include: re.Match[str]) -> str:
         folders = (origin.parent, *include_dirs, HELPERS) if include["near"] else include_dirs
@@ -53,9 +57,7 @@ def snapshot(path: Path, include_dirs: Sequence[Path] = ()) -> tuple[Source, ...
     sources = []
     for origin in origins:  # grows as headers are found
         if len(origins) > MAX_FILES:
-            raise ValueError(
-                f"{path} includes more than {MAX_FILES} files. Pass a library as flags=['-isystem', DIR]."
-            )
+            raise ValueError(f"{path} includes more than {MAX_FILES} files. Pass a library as flags=['-isystem', DIR].")
         sources.append(Source(origin, name(origin), _INCLUDE.sub(redirect, _read(origin))))
     return tuple(sources)
 

@@ -1,21 +1,74 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 
 import jit_kernels as jk
 from jit_kernels import backends
+from jit_kernels.toolchain import cache, programs
+
+from .metal.rig import metal_on_the_cpu
+
+BACKENDS = {
+    "reference": ("reference", {}),
+    "checked": ("emulate", {"check": True}),  # in both thread orders
+    "warp 64": ("emulate", {"warp": 64, "order": "reverse"}),
+    "metal rig": ("metal", {}),
+}
+
+
+@pytest.fixture(scope="class", params=[*BACKENDS, pytest.param("gpu", marks=pytest.mark.any_gpu)])
+def backend(request, lacking):
+    """Runs the test on each back end that is present, and gives the device for its tensors."""
+    name, options = BACKENDS.get(request.param, (backends.gpu_at_hand(), {}))
+    with ExitStack() as stack:
+        try:
+            if request.param == "metal rig":
+                backends.toolchain("emulate")
+                stack.enter_context(metal_on_the_cpu())
+            stack.enter_context(jk.use(name, **options))
+        except jk.BackendError as error:
+            lacking(f"the {name} back end: {error}")
+        yield torch.device(backends.toolchain(name).device_type if request.param == "gpu" else "cpu")
+
+
+def needed(lacking, find):
+    try:
+        return find()
+    except jk.BackendError as error:
+        lacking(f"a compiler: {error}")
 
 
 @pytest.fixture(scope="session")
 def cuda_compiler(lacking):
-    try:
-        return backends.toolchain_for("sm_90")
-    except jk.BackendError as error:
-        lacking(f"a CUDA toolchain: {error}")
+    if not torch.version.cuda:
+        lacking("a CUDA build of torch")
+    return needed(lacking, lambda: backends.toolchain_for("sm_90"))
 
 
-@pytest.fixture(scope="class", params=["reference", pytest.param("gpu", marks=pytest.mark.gpu)])
-def backend(request):
-    """Runs the test on each back end that is present, and gives the device for its tensors."""
-    name = backends.gpu_at_hand() if request.param == "gpu" else request.param
-    with jk.use(name):
-        yield torch.device("cpu" if name == "reference" else backends.toolchain(name).device_type)
+@pytest.fixture(scope="session")
+def hip_compiler(lacking):
+    return needed(lacking, lambda: backends.toolchain_for("gfx942"))
+
+
+@pytest.fixture(scope="session")
+def host_compiler(lacking):
+    needed(lacking, lambda: backends.toolchain("emulate"))
+    return programs.host_compiler()
+
+
+@pytest.fixture
+def cold_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("JIT_KERNELS_CACHE", str(tmp_path_factory.mktemp("cache")))
+    return cache.root()
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    return write

@@ -53,3 +53,21 @@ def test_bench_prints_json_and_refuses_an_unknown_family(monkeypatch):
     refused = CliRunner().invoke(main, ["bench", "windows"])
     assert refused.exit_code == 2
     assert "choose from: window" in refused.stderr
+
+
+def test_the_self_test_exits_with_1_and_names_a_kernel_that_is_wrong(monkeypatch):
+    monkeypatch.setattr("jit_kernels.families.NAMES", ["window"])
+    fine = CliRunner().invoke(main, ["doctor", "--selftest"])
+    assert (fine.exit_code, " ".join(fine.stdout.splitlines()[3].split())) == (0, "window 30 0 ok")
+    assert "torch " in fine.stdout
+    monkeypatch.setattr("jit_kernels.families.window.reference._roll", lambda x, shift: x)
+    broken = CliRunner().invoke(main, ["doctor", "--selftest"])
+    assert broken.exit_code == 1
+    assert "window: partition<16, 2, uint32_t>: " in broken.stdout
+
+
+def test_resources_refuses_a_missing_file_and_an_unknown_target():
+    for arguments, message in [(["gone.cu"], "is not a file"), (["window", "-t", "h100"], "'h100'")]:
+        result = CliRunner().invoke(main, ["resources", *arguments])
+        assert result.exit_code == 2
+        assert message in result.stderr

@@ -146,11 +146,7 @@ def _holds(tensor: Tensor, value: Tensor) -> Tensor:
 
 
 def _places(mask: Tensor) -> str:
-    first = (
-        tuple(map(int, torch.unravel_index(mask.flatten().byte().argmax().cpu(), mask.shape)))
-        if mask.ndim
-        else ()
-    )
+    first = tuple(map(int, torch.unravel_index(mask.flatten().byte().argmax().cpu(), mask.shape))) if mask.ndim else ()
     return f"{int(mask.sum())} of {mask.numel()} elements, first at {first}"
 
 

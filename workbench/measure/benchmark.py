@@ -149,9 +149,7 @@ def _check_all(
         return lambda *given: stage(fn, given)()
 
     first = next(iter(candidates))
-    standard = Standard.of(
-        whole(reference or candidates[first]), inputs, criteria, widen=reference is not None
-    )
+    standard = Standard.of(whole(reference or candidates[first]), inputs, criteria, widen=reference is not None)
     checks = {}
     for name, fn in candidates.items():
         try:
@@ -181,11 +179,7 @@ def _backward_stage(fn: Function, inputs: Inputs) -> Call:
 
 def _cotangent(seed: int, output: Tensor) -> Tensor:
     """Scattered multiples of 1/64 in (-2, 2): the same numbers in every dtype and on every device."""
-    scrambled = (
-        torch.arange(seed, seed + output.numel(), device=output.device)
-        .mul_(0x9E3779B1)
-        .bitwise_and_(2**31 - 1)
-    )
+    scrambled = torch.arange(seed, seed + output.numel(), device=output.device).mul_(0x9E3779B1).bitwise_and_(2**31 - 1)
     digits = scrambled.square_().remainder_(2**31 - 1).remainder_(255).sub_(127)
     return digits.to(output.dtype).div_(64).view(output.shape)
 
@@ -215,9 +209,7 @@ def _device(inputs: Inputs) -> torch.device:
     chosen = {device for device in devices if device.type != "cpu"} or devices
     if len(chosen) != 1 or next(iter(chosen)).type not in _ROTATION_BYTES:
         found = ", ".join(sorted(map(str, chosen))) or "no tensor"
-        raise InputError(
-            f"make_inputs must return tensors on one CPU, CUDA, ROCm or MPS device; found {found}."
-        )
+        raise InputError(f"make_inputs must return tensors on one CPU, CUDA, ROCm or MPS device; found {found}.")
     return chosen.pop()
 
 
@@ -226,6 +218,4 @@ def _require_fresh(first: Inputs, second: Inputs) -> None:
     addresses = {tensor.data_ptr() for tensor in tensors_in(first)}
     reused = [tensor for tensor in tensors_in(second) if tensor.data_ptr() in addresses]
     if touched_bytes(reused) > 0.1 * touched_bytes(second):
-        raise InputError(
-            "make_inputs returned the same tensors twice, which would time the cache. Make new ones."
-        )
+        raise InputError("make_inputs returned the same tensors twice, which would time the cache. Make new ones.")

@@ -51,11 +51,7 @@ class Clock:
         host, _outputs = _issue(calls)
         self.synchronize()
         wall = (time.perf_counter() - began) * 1e6 / len(calls)
-        return (
-            Sample(wall, None)
-            if self.device.type == "cpu"
-            else Sample(wall, host, host_bound=wall < 1.2 * host)
-        )
+        return Sample(wall, None) if self.device.type == "cpu" else Sample(wall, host, host_bound=wall < 1.2 * host)
 
     def peak_bytes(self, call: Call) -> int:
         """Of live tensors during one call, above those before it."""
@@ -97,9 +93,7 @@ class EventClock(Clock):
 
     def cache_bytes(self) -> int:
         # AMD's Infinity Cache, of up to 256 MiB, lies behind the L2 and is not reported.
-        return max(
-            torch.cuda.get_device_properties(self.device).L2_cache_size, 256 << 20 if torch.version.hip else 0
-        )
+        return max(torch.cuda.get_device_properties(self.device).L2_cache_size, 256 << 20 if torch.version.hip else 0)
 
     def sample(self, calls: Sequence[Call], hold: float = 0.0) -> Sample:
         with torch.cuda.device(self.device):

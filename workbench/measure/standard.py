@@ -55,9 +55,7 @@ class Standard:
         if not callable(reference):
             raise InputError(f"reference must be a function of the inputs, not {type(reference).__name__}.")
         if not isinstance(mutates, Collection) or not set(mutates) <= set(range(len(inputs))):
-            raise InputError(
-                f"mutates is {mutates!r}; list positions from 0, and there are {len(inputs)} inputs."
-            )
+            raise InputError(f"mutates is {mutates!r}; list positions from 0, and there are {len(inputs)} inputs.")
 
         def run(given: Sequence[Any]) -> Outputs:
             return outputs_of(reference, _widened(given) if widen else replica(given), mutates)
@@ -66,21 +64,15 @@ class Standard:
             expected = run(inputs)
         except RuntimeError as error:
             if widen:
-                error.add_note(
-                    "The reference gets float64 inputs: give it float64 weights, as with .double()."
-                )
+                error.add_note("The reference gets float64 inputs: give it float64 weights, as with .double().")
             raise
         if not expected:
-            raise InputError(
-                "the reference returns no tensor. Return one, or list changed inputs in `mutates`."
-            )
+            raise InputError("the reference returns no tensor. Return one, or list changed inputs in `mutates`.")
         # An `out` argument may hold the answer already. If the reference never reads it, it can be spoiled.
         for position in mutates:
             trial = replica(inputs)
             for tensor in map(Tensor.detach, tensors_in(trial[position])):
-                tensor.copy_(
-                    torch.full_like(tensor, torch.nan) if tensor.is_floating_point() else tensor == 0
-                )
+                tensor.copy_(torch.full_like(tensor, torch.nan) if tensor.is_floating_point() else tensor == 0)
             if all(map(torch.equal, run(trial).values(), expected.values())):
                 inputs = trial
         return cls(inputs, expected, criteria)
@@ -94,9 +86,7 @@ def outputs_of(fn: Function, inputs: Sequence[Any], mutates: Collection[int]) ->
         return {name + pytree.keystr(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
 
     returned = named("output", fn(*inputs))
-    changed = {
-        name: t for position in mutates for name, t in named(f"input {position}", inputs[position]).items()
-    }
+    changed = {name: t for position in mutates for name, t in named(f"input {position}", inputs[position]).items()}
     outputs = {name: t for name, t in returned.items() if all(t is not other for other in changed.values())}
     return {name: tensor.detach() for name, tensor in (outputs | changed).items()}
 

@@ -103,18 +103,12 @@ class Benchmark(Tabular):
         if self.ceiling:
             notes.append(f"Ceiling: a copy moves the same {self.nbytes / 1e6:.4g} MB in {self.ceiling}.")
         if waited := [timing.name for timing in self.timings if timing.host_bound]:
-            notes.append(
-                f"The device waited for the host, so its time is an upper bound: {', '.join(waited)}."
-            )
+            notes.append(f"The device waited for the host, so its time is an upper bound: {', '.join(waited)}.")
         return Table(f"{self.title}, on {self.device}", headers, list(map(self._row, self.timings)), notes)
 
     def _row(self, timing: Timing) -> list[str]:
         name = timing.name
-        rates = (
-            [f"{self.gigabytes_per_second(name):.4g}", f"{100 * self.share(name):.1f}"]
-            if self.ceiling
-            else []
-        )
+        rates = [f"{self.gigabytes_per_second(name):.4g}", f"{100 * self.share(name):.1f}"] if self.ceiling else []
         host = "" if timing.host_us is None else f"{timing.host_us:.0f}"
         peak = f"{timing.peak_bytes / 2**20:.1f}"
         return [

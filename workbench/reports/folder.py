@@ -59,9 +59,7 @@ def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(
-            f"cannot write a report in {folder}: {error.strerror}. Choose another --out."
-        ) from None
+        raise InputError(f"cannot write a report in {folder}: {error.strerror}. Choose another --out.") from None
 
 
 def _is_ours(path: Path) -> bool:
@@ -71,9 +69,7 @@ def _is_ours(path: Path) -> bool:
 def _refuse_foreign(folder: Path, names: Sequence[str]) -> None:
     for path in (folder / name for name in names):
         if os.path.lexists(path) and not _is_ours(path):
-            raise InputError(
-                f"{path} is not from a report, and would be lost. Move it or choose another --out."
-            )
+            raise InputError(f"{path} is not from a report, and would be lost. Move it or choose another --out.")
 
 
 def _earlier(folder: Path) -> Iterator[Results]:

@@ -54,9 +54,7 @@ def parse(name: str, text: str, default: Any) -> Any:
         return _convert(text, default)
     except _NOT_A_LITERAL:
         kind = _KINDS.get(type(default), "values separated by commas")
-        raise InputError(
-            f"parameter {name} takes {kind}, like its default {default!r}, but got {text!r}."
-        ) from None
+        raise InputError(f"parameter {name} takes {kind}, like its default {default!r}, but got {text!r}.") from None
 
 
 def inject(notebook: NotebookNode, values: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from workbench import resources
+from workbench import shipped
 from workbench.errors import InputError
 from workbench.measure.machine import Machine
 from workbench.reports.jsonfile import first_problem, read_object
@@ -83,7 +83,7 @@ def read_results(path: Path) -> Results:
 
 def recorded(topic: str) -> Results:
     """The results that ship with the workbench, from a run of `topic` on a GPU."""
-    folder = resources.DATA / "recorded"
+    folder = shipped.DATA / "recorded"
     known = {path.stem: path for path in sorted(folder.glob("*.json"))}
     if topic not in known:
         raise InputError(

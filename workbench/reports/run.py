@@ -1,12 +1,9 @@
 """A report from start to end: refuse what cannot work, run the topics, publish them together."""
 
 import json
-import os
 import platform
 import re
-import subprocess
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,7 +11,7 @@ from threading import TIMEOUT_MAX
 
 from nbformat import NotebookNode
 
-from workbench import resources
+from workbench import shipped
 from workbench.errors import InputError
 from workbench.measure import machine
 from workbench.reports import folder, markup, pages
@@ -45,7 +42,7 @@ def write_report(names: Sequence[str], texts: Mapping[str, str], out: Path, time
 
 def run_topic(topic: Topic, timeout: float) -> tuple[Results, NotebookNode]:
     """The results and the executed notebook. Writes nothing."""
-    date, commit = datetime.now(UTC).replace(microsecond=0), _commit()
+    date, commit = datetime.now(UTC).replace(microsecond=0), shipped.commit()
     status: Status
     if reason := topic.lacks():
         status, notebook, figures = "skipped", deepcopy(topic.notebook), {}
@@ -68,17 +65,6 @@ def run_topic(topic: Topic, timeout: float) -> tuple[Results, NotebookNode]:
         figures=figures,
     )
     return results, notebook
-
-
-def _commit() -> str | None:
-    if commit := os.environ.get("WORKBENCH_COMMIT", "").strip():
-        return commit
-    # Without this test, git would answer for whatever repository the installed package lies in.
-    if (resources.ROOT / ".git").exists():
-        with suppress(OSError, subprocess.CalledProcessError):
-            command = ["git", "-C", str(resources.ROOT), "rev-parse", "HEAD"]
-            return subprocess.run(command, capture_output=True, check=True, text=True).stdout.strip()
-    return None
 
 
 def _without_host(text: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import nbformat
 from nbformat import NotebookNode
 
-from workbench import resources
+from workbench import shipped
 from workbench.errors import InputError
 from workbench.reports import parameters
 from workbench.reports.jsonfile import read_object
@@ -47,9 +47,9 @@ class Topic:
 
 def find_topics(names: Sequence[str]) -> list[Topic]:
     """The topics of these names or paths; with none, all of ours."""
-    ours = {path.stem: path for path in sorted(resources.NOTEBOOKS.glob("*.ipynb"))}
+    ours = {path.stem: path for path in sorted(shipped.NOTEBOOKS.glob("*.ipynb"))}
     if not (names or ours):
-        raise InputError(f"{resources.NOTEBOOKS} holds no notebooks. Give the path to one.")
+        raise InputError(f"{shipped.NOTEBOOKS} holds no notebooks. Give the path to one.")
     topics: dict[str, Topic] = {}
     for name in names or ours:
         path = Path(name)
@@ -95,8 +95,7 @@ def _load(path: Path, directory: Path) -> Topic:
             requires = {}
         case _:
             raise InputError(
-                f"the metadata of {path} must name extras as "
-                '"workbench": {"requires": {"MODULE": "EXTRA"}}.'
+                f'the metadata of {path} must name extras as "workbench": {{"requires": {{"MODULE": "EXTRA"}}}}.'
             )
     return Topic(path, notebook, directory, requires, parameters.read_defaults(notebook, path.stem), {})
 
@@ -110,9 +109,7 @@ def _read_notebook(path: Path) -> NotebookNode:
         ):
             pass
         case {"nbformat": int(version)} if version != 4:
-            raise InputError(
-                f"{path} is a notebook of version {version}. Save it as version 4 in JupyterLab."
-            )
+            raise InputError(f"{path} is a notebook of version {version}. Save it as version 4 in JupyterLab.")
         case _:
             raise InputError(f"{path} is not a notebook: it holds other JSON.")
     # Editors leave cell ids out or repeat them, and only this run's copy needs them.

@@ -25,9 +25,7 @@ def benchmarks(batch: int | None = None) -> Iterator[Benchmark]:
     device = default_device()
     on_cpu = device.type == "cpu"
     batch = batch or (4 if on_cpu else 192)
-    for op, (side, channels), dtype in product(
-        ("partition", "merge"), STAGES, ["fp32"] if on_cpu else DTYPES
-    ):
+    for op, (side, channels), dtype in product(("partition", "merge"), STAGES, ["fp32"] if on_cpu else DTYPES):
         size = (side, side)
         if op == "partition":
             shape = (batch, *size, channels)

@@ -52,10 +52,7 @@ class Parity(Tabular):
             [
                 f"{run.size[0]}×{run.size[1]}",
                 run.backend,
-                *(
-                    f"{value:.2g}"
-                    for value in (run.logit_difference, run.gradient_difference, run.gradient_spread)
-                ),
+                *(f"{value:.2g}" for value in (run.logit_difference, run.gradient_difference, run.gradient_spread)),
                 run.prediction or "(untrained)",
             ]
             for run in self.runs
@@ -134,7 +131,5 @@ def _logits_and_gradients(model: torch.nn.Module, image: torch.Tensor) -> tuple[
 def _prediction(logits: torch.Tensor) -> str:
     chance, index = logits[0].softmax(0).max(0)
     subset = timm.data.infer_imagenet_subset({"num_classes": logits.shape[1]})
-    name = (
-        timm.data.ImageNetInfo(subset).index_to_description(int(index)) if subset else f"class {int(index)}"
-    )
+    name = timm.data.ImageNetInfo(subset).index_to_description(int(index)) if subset else f"class {int(index)}"
     return f"{name.partition(',')[0]} ({float(chance):.0%})"

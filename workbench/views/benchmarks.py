@@ -30,18 +30,14 @@ def ceiling_shares(panels: Panels) -> Figure:
                 label = _label(timing) if _label(timing) not in labelled else None
                 labelled.add(_label(timing))
                 marker = "o" if colours[timing.name] == OURS else "D"
-                axes.errorbar(
-                    share, row, xerr=spread, fmt=marker, ms=4.5, color=colours[timing.name], label=label
-                )
+                axes.errorbar(share, row, xerr=spread, fmt=marker, ms=4.5, color=colours[timing.name], label=label)
         axes.axvline(100, color=INK, linewidth=1, zorder=1, label="ceiling: a copy of the same bytes")
         axes.set_yticks(range(len(benchmarks)), [benchmark.title for benchmark in benchmarks], fontsize=8)
         axes.set(ylim=(len(benchmarks) - 0.4, -0.6), xlabel="speed, % of the ceiling")
         axes.set_xlim(0, max(110, axes.get_xlim()[1]))
         axes.grid()
         _caption(axes, provenance)
-        axes.legend(
-            ncols=4, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0, fontsize=8, columnspacing=1
-        )
+        axes.legend(ncols=4, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0, fontsize=8, columnspacing=1)
     return figure
 
 
@@ -51,9 +47,7 @@ def time_and_memory(panels: Panels) -> Figure:
     rows = [(provenance, benchmark) for provenance, benchmarks in panels.items() for benchmark in benchmarks]
     figure = Figure((9, 1.7 * len(rows)))
     colours = _colours(panels)
-    for part, (provenance, benchmark) in zip(
-        figure.subfigures(len(rows), squeeze=False)[:, 0], rows, strict=True
-    ):
+    for part, (provenance, benchmark) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows, strict=True):
         time, memory = part.subplots(1, 2, sharey=True)
         timings, first = benchmark.timings, benchmark.timings[0].name
         labels, shades = list(map(_label, timings)), [colours[timing.name] for timing in timings]
@@ -84,9 +78,7 @@ def _label(timing: Timing) -> str:
 
 def _colours(panels: Panels) -> dict[str, str]:
     """One colour a candidate in all panels; blue for the last that runs our kernels."""
-    timings = [
-        timing for benchmarks in panels.values() for benchmark in benchmarks for timing in benchmark.timings
-    ]
+    timings = [timing for benchmarks in panels.values() for benchmark in benchmarks for timing in benchmark.timings]
     ours = [timing.name for timing in timings if timing.backend != "torch"][-1:]
     others = dict.fromkeys(timing.name for timing in timings if timing.name not in ours)
     return {name: PEERS[place % len(PEERS)] for place, name in enumerate(others)} | dict.fromkeys(ours, OURS)

@@ -67,9 +67,7 @@ def window_map(size: Pair, window: Pair, shift: Pair, pad_first: bool = True) ->
 
 
 def window_explorer() -> widgets.VBox:
-    def draw(
-        height: int, width: int, high: int, wide: int, down: int, across: int, pad_first: bool
-    ) -> Picture:
+    def draw(height: int, width: int, high: int, wide: int, down: int, across: int, pad_first: bool) -> Picture:
         return window_map((height, width), (high, wide), (down, across), pad_first)
 
     return explorer(
@@ -104,9 +102,7 @@ def fault_maps(faults: Sequence["MergeFault"]) -> Figure:
             fontsize=8.5,
         )
     keys = [Patch(color=colours(state)) for state in range(3)]
-    figure.legend(
-        keys, ["right", "another window's pixel", "past the end"], loc="outside lower center", ncols=3
-    )
+    figure.legend(keys, ["right", "another window's pixel", "past the end"], loc="outside lower center", ncols=3)
     return figure
 
 

@@ -13,22 +13,16 @@ __all__ = ["WindowProcess", "WindowProcessReverse"]
 
 class WindowProcess:
     @staticmethod
-    def apply(
-        input: Tensor, B: int, H: int, W: int, C: int, shift_size: PerAxis, window_size: PerAxis
-    ) -> Tensor:
+    def apply(input: Tensor, B: int, H: int, W: int, C: int, shift_size: PerAxis, window_size: PerAxis) -> Tensor:
         """`(B, H, W, C)` to `(B * nH * nW, *window_size, C)`."""
         shift = per_axis("WindowProcess", "shift_size", shift_size, 2)
         window = _window("WindowProcess", window_size, H, W)
-        return window_partition(
-            _shaped("WindowProcess", input, (B, H, W, C)), window, [-step for step in shift]
-        )
+        return window_partition(_shaped("WindowProcess", input, (B, H, W, C)), window, [-step for step in shift])
 
 
 class WindowProcessReverse:
     @staticmethod
-    def apply(
-        input: Tensor, B: int, H: int, W: int, C: int, shift_size: PerAxis, window_size: PerAxis
-    ) -> Tensor:
+    def apply(input: Tensor, B: int, H: int, W: int, C: int, shift_size: PerAxis, window_size: PerAxis) -> Tensor:
         """`(B * nH * nW, *window_size, C)` to `(B, H, W, C)`."""
         shift = per_axis("WindowProcessReverse", "shift_size", shift_size, 2)
         high, wide = _window("WindowProcessReverse", window_size, H, W)

@@ -34,9 +34,7 @@ def window_partition(x: Tensor, window: PerAxis, shift: PerAxis = 0, *, pad_firs
     window = per_axis("window_partition", "window", window, rank, positive=True)
     shift = per_axis("window_partition", "shift", shift, rank)
     if 0 in x.shape[1:-1]:
-        raise ValueError(
-            f"window_partition: x is {tuple(x.shape)}; only its batch and channels may be empty."
-        )
+        raise ValueError(f"window_partition: x is {tuple(x.shape)}; only its batch and channels may be empty.")
     return _dispatch("partition", x, window, shift, bool(pad_first), backends.chosen())
 
 
@@ -86,17 +84,13 @@ def per_axis(op: str, name: str, given: Any, rank: int, *, positive: bool = Fals
         return (given,) * rank
     values = tuple(given) if isinstance(given, (tuple, list)) else (given,) * rank
     if len(values) != rank:
-        raise ValueError(
-            f"{op}: {name} is {given!r}, but there are {rank} spatial axes; give one int or {rank}."
-        )
+        raise ValueError(f"{op}: {name} is {given!r}, but there are {rank} spatial axes; give one int or {rank}.")
     for value in values:
         if type(value) is not int and not _is_size(value):
             if type(value) is not bool and isinstance(value, Integral):  # NumPy's would overflow
                 plain = [int(item) if item is value else item for item in values]
                 return per_axis(op, name, plain, rank, positive=positive)
-            raise TypeError(
-                f"{op}: {name} is {given!r}; give an int, or one int for each of the {rank} axes."
-            )
+            raise TypeError(f"{op}: {name} is {given!r}; give an int, or one int for each of the {rank} axes.")
         if value < least or value > _LIMIT:
             raise ValueError(f"{op}: {name} is {given!r}, but must be at least {least} and at most 2**62.")
     return values
@@ -109,9 +103,7 @@ def _is_size(value: Any) -> bool:
     return isinstance(value, torch.SymInt)
 
 
-def _dispatch(
-    kernel: str, source: Tensor, extents: Ints, shift: Ints, pad_first: bool, choice: str
-) -> Tensor:
+def _dispatch(kernel: str, source: Tensor, extents: Ints, shift: Ints, pad_first: bool, choice: str) -> Tensor:
     if unwatched(source):
         return _run(kernel, source, extents, shift, pad_first, choice)
     if needs_plain_torch(f"window_{kernel}", choice):
@@ -126,9 +118,7 @@ def _run(
     if source.numel() == 0:
         return _empty(kernel, source, extents)
     if toolchain is None:
-        bits = (
-            source.view(torch.uint8) if source.itemsize == 1 else source
-        )  # torch cannot pad every 8-bit type
+        bits = source.view(torch.uint8) if source.itemsize == 1 else source  # torch cannot pad every 8-bit type
         # Detached, so that autograd does not take it for a view, and forbid changing it in place.
         return _reference(kernel, bits, extents, shift, pad_first).view(source.dtype).detach()
     layout = (source.shape, source.stride(), source.itemsize, source.data_ptr() % 16)
@@ -138,9 +128,7 @@ def _run(
     return output
 
 
-def _reference(
-    kernel: str, source: Tensor, extents: Sequence[int], shift: Sequence[int], pad_first: bool
-) -> Tensor:
+def _reference(kernel: str, source: Tensor, extents: Sequence[int], shift: Sequence[int], pad_first: bool) -> Tensor:
     output = getattr(reference, kernel)(source, extents, shift, pad_first)
     # With one window and no shift the reference is a view, and the kernels' result never is.
     shared = torch._C._is_alias_of(output, source)  # type: ignore[attr-defined]
@@ -161,8 +149,7 @@ def _backward(adjoint: str, _saved: Any, arguments: Any, gradient: Tensor) -> tu
 
 _OPS = {
     kernel: define_op(
-        f"window_{kernel}(Tensor source, SymInt[] extents, SymInt[] shift, bool pad_first, "
-        "str backend) -> Tensor",
+        f"window_{kernel}(Tensor source, SymInt[] extents, SymInt[] shift, bool pad_first, str backend) -> Tensor",
         run=partial(_run, kernel),
         meta=partial(_empty, kernel),
         remember=_remember,
@@ -170,3 +157,5 @@ _OPS = {
     )
     for kernel, adjoint in [("partition", "merge"), ("merge", "partition")]
 }
+
+FAMILY.build_for_the_gpu()

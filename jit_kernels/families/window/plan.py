@@ -3,6 +3,7 @@
 import math
 import struct
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from jit_kernels.families.divisor import divisor
@@ -14,17 +15,18 @@ __all__: list[str] = []
 
 Ints = tuple[int, ...]
 
-THREADS, MOST_PACKS = 512, 4  # as in kernel.cu
+THREADS, MOST_PACKS = 512, 4  # as in gather.h
 NARROW_LIMIT = 2**31 - THREADS * MOST_PACKS
 """Indices below this fit jk::Divisor<uint32_t>, those of the last block's idle threads too."""
+
+WIDTHS = (16, 8, 4, 2, 1)
+VARIANTS = ((2, 32), (3, 32), (3, 64))  # spatial axes, bits of an index
 
 FAMILY = Family(
     "window",
     [
         f"{kernel}<{width}, {rank}, uint{bits}_t>"
-        for kernel in ("partition", "merge")
-        for width in (16, 8, 4, 2, 1)
-        for rank, bits in ((2, 32), (3, 32), (3, 64))
+        for kernel, width, (rank, bits) in product(("partition", "merge"), WIDTHS, VARIANTS)
     ],
 )
 
@@ -52,8 +54,12 @@ def plan(
     extents: Ints,
     shift: Ints,
     pad_first: bool,
+    bits: int = 32,
 ) -> Plan:
-    """For an input that is not empty, and starts `misalignment` bytes past a multiple of 16."""
+    """For an input that is not empty, and starts `misalignment` bytes past a multiple of 16.
+
+    Indices have at least `bits` bits.
+    """
     # The stride of an axis of one element is arbitrary, and must not cost us the wide loads.
     steps = [stride * itemsize if extent > 1 else 0 for extent, stride in zip(shape, strides, strict=True)]
     if strides[-1] == 1 or shape[-1] == 1:
@@ -67,10 +73,9 @@ def plan(
     size, window = (shape[1:-1], extents) if kernel == "partition" else (extents, shape[1:-1])
     axes = list(zip(size, window, window_counts(size, window), shift, pixel_strides, strict=True))
     total = math.prod(output[:-1]) * channels
-    reach = (
-        sum((extent - 1) * step for extent, step in zip((*shape[:-1], channels), steps, strict=True)) // width
-    )
-    bits = 32 if max(total, reach, *(count * span for _, span, count, _, _ in axes)) < NARROW_LIMIT else 64
+    reach = sum((extent - 1) * step for extent, step in zip((*shape[:-1], channels), steps, strict=True)) // width
+    if max(total, reach, *(count * span for _, span, count, _, _ in axes)) >= NARROW_LIMIT:
+        bits = 64
     if bits == 64 and len(axes) == 2:  # rare enough to share the 3-D kernel
         axes.insert(0, (1, 1, 1, 0, 0))
 

@@ -1,8 +1,6 @@
 import subprocess
 import sys
 import warnings
-from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,12 +10,12 @@ from jit_kernels import backends, families
 from jit_kernels.families import family
 from jit_kernels.toolchain import cuda
 
-FAMILIES = sorted(path.parent.name for path in Path(families.__file__).parent.glob("*/kernel.cu"))
+from ..every_family import recipe_of
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", families.NAMES)
 def test_every_kernel_builds_and_links_with_nvcc(cuda_compiler, name):
-    recipe = import_module(f"jit_kernels.families.{name}.plan").FAMILY.kernels._recipe
+    recipe = recipe_of(name)
     library = cuda_compiler.build(recipe)
     assert set(recipe.instances) <= set(library.functions)
     built = {instance.partition("<")[0] for instance in library.functions}

@@ -48,9 +48,7 @@ def raw(tensor):
 def random_bits(shape, dtype, device):
     """NaNs and negative zeros among them, which only a true copy keeps."""
     return (
-        torch.randint(
-            2 if dtype == torch.bool else 256, (math.prod(shape) * dtype.itemsize,), dtype=torch.uint8
-        )
+        torch.randint(2 if dtype == torch.bool else 256, (math.prod(shape) * dtype.itemsize,), dtype=torch.uint8)
         .view(dtype)
         .view(shape)
         .to(device)
@@ -69,9 +67,7 @@ def assert_both_ways(x, window, shift, pad_first, like_windows=None):
 
     # Other values than the partition's, so that a merge which read the padding would show.
     windows = (like_windows or random_bits)(windows.shape, x.dtype, x.device)
-    pixels[:, numbers[numbers >= 0]] = raw(windows).view(batch, len(numbers), pixels.shape[2])[
-        :, numbers >= 0
-    ]
+    pixels[:, numbers[numbers >= 0]] = raw(windows).view(batch, len(numbers), pixels.shape[2])[:, numbers >= 0]
     merged = jk.window_merge(windows, size, shift, pad_first=pad_first)
     assert merged.shape == x.shape
     assert merged.is_contiguous()
@@ -120,6 +116,8 @@ def test_every_pixel_lands_in_its_place(backend, shape, window, shift, pad_first
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype_is_moved_bit_for_bit(backend, dtype):
+    if backend.type == "mps" and (dtype in (torch.float64, torch.complex128) or "float8" in str(dtype)):
+        pytest.skip("MPS has no such tensors")
     assert_both_ways(random_bits((2, 6, 9, 5), dtype, backend), (4, 3), (1, -1), True)
 
 
@@ -148,9 +146,7 @@ def test_the_64_bit_kernels_agree_on_small_inputs(backend, monkeypatch, request,
 
 
 def test_expanded_and_conjugated_inputs_give_their_values(backend):
-    assert_both_ways(
-        random_bits((1, 6, 1, 1), torch.float32, backend).expand(2, 6, 5, 8), (4, 4), (1, 1), True
-    )
+    assert_both_ways(random_bits((1, 6, 1, 1), torch.float32, backend).expand(2, 6, 5, 8), (4, 4), (1, 1), True)
     x = torch.randn(1, 4, 4, 2, dtype=torch.complex64, device=backend)
     assert torch.equal(jk.window_partition(x.conj(), 2, 1), jk.window_partition(x, 2, 1).conj())
 
@@ -167,9 +163,7 @@ def test_the_result_is_never_a_view_of_the_input(backend):
 @pytest.mark.parametrize(
     ("op", "shape", "extents"), [("partition", (2, 9, 5, 8), (4, 3)), ("merge", (12, 4, 3, 8), (9, 5))]
 )
-def test_gradients_equal_eager_autograd_also_for_a_transposed_gradient(
-    backend, op, shape, extents, pad_first
-):
+def test_gradients_equal_eager_autograd_also_for_a_transposed_gradient(backend, op, shape, extents, pad_first):
     x = torch.randn(shape, device=backend, requires_grad=True)
     ours = getattr(jk, f"window_{op}")(x, extents, (2, -1), pad_first=pad_first)
     eager = getattr(reference, op)(x, extents, (2, -1), pad_first)
@@ -178,6 +172,8 @@ def test_gradients_equal_eager_autograd_also_for_a_transposed_gradient(
 
 
 def test_second_derivatives_are_right(backend):
+    if backend.type == "mps":
+        pytest.skip("MPS has no float64")
     x = torch.randn(1, 3, 3, 1, dtype=torch.float64, device=backend, requires_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: jk.window_partition(x, 2, 1) ** 2, x)
 
@@ -310,4 +306,4 @@ def test_a_divisor_divides_exactly(value, n):
 def test_swins_shapes_take_the_16_byte_kernel():
     x = torch.empty(192, 56, 56, 96, dtype=torch.float16, device="meta")
     chosen = plan.plan("partition", x.shape, x.stride(), 2, 0, (7, 7), (3, 3), True)
-    assert chosen.launch.launch.kernel.name == "partition<16, 2, uint32_t>"
+    assert chosen.launch.name == "partition<16, 2, uint32_t>"

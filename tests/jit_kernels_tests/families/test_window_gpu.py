@@ -50,9 +50,7 @@ def test_the_launch_follows_the_tensor_to_another_device():
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize(
-    "channels", [pytest.param(32, id="16-byte packs"), pytest.param(33, id="64-bit indices")]
-)
+@pytest.mark.parametrize("channels", [pytest.param(32, id="16-byte packs"), pytest.param(33, id="64-bit indices")])
 def test_more_than_2_to_the_32_elements(channels):
     if torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs 20 GiB of GPU memory")

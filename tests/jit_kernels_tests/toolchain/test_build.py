@@ -31,9 +31,7 @@ def load(path, **options):
 
 
 def start(path, program=LOAD, **options):
-    return subprocess.Popen(
-        [sys.executable, "-c", program, path], stdout=subprocess.PIPE, text=True, **options
-    )
+    return subprocess.Popen([sys.executable, "-c", program, path], stdout=subprocess.PIPE, text=True, **options)
 
 
 def builds():
@@ -66,9 +64,7 @@ def test_a_broken_source_raises_its_file_line_and_message_every_time(write, capf
     load(path)
     write("k.cu", FILL + "\n__global__ void broken(float* out) { out[0] = missing; }")
     for _ in range(2):
-        with pytest.raises(
-            jk.CompileError, match=r'k.cu:3: identifier "missing" is undefined\n .*= missing'
-        ) as caught:
+        with pytest.raises(jk.CompileError, match=r'k.cu:3: identifier "missing" is undefined\n .*= missing') as caught:
             load(path)
         assert (caught.value.file, caught.value.line) == (path, 3)
         assert "nvcc" in caught.value.log

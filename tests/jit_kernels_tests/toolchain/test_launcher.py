@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import jit_kernels as jk
+from jit_kernels import backends
 
 EXAMPLES = Path(__file__).with_name("examples.cu")
 OPTIONS = {"instances": ["scale<float,4>"], "defines": {"ANSWER": 42}}
@@ -94,10 +95,14 @@ def test_bad_options_are_named(options, message):
         jk.load(EXAMPLES, **options)
 
 
-@pytest.mark.gpu
 class TestRunning:
-    @pytest.fixture(scope="class")
-    def module(self):
+    @pytest.fixture(autouse=True, params=["emulate", pytest.param("gpu", marks=pytest.mark.gpu)])
+    def device(self, request, host_compiler):
+        with jk.use(backends.gpu_at_hand() if request.param == "gpu" else "emulate"):
+            yield "cuda" if request.param == "gpu" else "cpu"
+
+    @pytest.fixture
+    def module(self, device):
         return jk.load(EXAMPLES, **OPTIONS)
 
     def test_tensors_none_and_numpy_ints_arrive(self, module, device):

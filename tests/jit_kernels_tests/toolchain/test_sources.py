@@ -19,9 +19,9 @@ def test_a_source_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
 
 def test_headers_that_include_each_other_are_taken_once(write):
     write("a.h", '#include "sub/a.h"')
-    write("sub/a.h", '#include "../a.h"\n#include "pack.h"')
+    write("sub/a.h", '#include "../a.h"\n#include "portable.h"')
     found = snapshot(write("k.cu", '#include "a.h"\n#include "elsewhere.h"'))
-    assert [source.origin.name for source in found] == ["k.cu", "a.h", "a.h", "pack.h"]
+    assert [source.origin.name for source in found] == ["k.cu", "a.h", "a.h", "portable.h"]
     assert found[0].text == f'#include "{found[1].name}"\n#include "elsewhere.h"'
     assert len({source.name for source in found}) == 4
 

@@ -143,7 +143,5 @@ def test_an_output_cannot_pass_by_changing_its_kind():
 def test_an_out_argument_that_holds_the_answer_already_must_still_be_written(device, dtype):
     x = torch.arange(8, dtype=dtype, device=device)
     with pytest.raises(CheckError, match="input 1 is"):
-        wb.check(
-            lambda x, out: out[:4].copy_(x[:4]) is None, lambda x, out: out.copy_(x), x, x + 0, mutates=[1]
-        )
+        wb.check(lambda x, out: out[:4].copy_(x[:4]) is None, lambda x, out: out.copy_(x), x, x + 0, mutates=[1])
     assert wb.check(torch.neg_, torch.neg_, x, mutates=[0]).ulps == 0

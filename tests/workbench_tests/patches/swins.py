@@ -32,9 +32,7 @@ def torchvision_3d():
 def transformers(name, size, **options):
     library = pytest.importorskip("transformers")
     options = {"window_size": 4, "hidden_dropout_prob": 0.1, "num_labels": 5} | options
-    config = getattr(library, f"{name}Config")(
-        image_size=size, embed_dim=8, depths=[2, 2], num_heads=[2, 2], **options
-    )
+    config = getattr(library, f"{name}Config")(image_size=size, embed_dim=8, depths=[2, 2], num_heads=[2, 2], **options)
     return getattr(library, f"{name}ForImageClassification")(config)
 
 

@@ -147,9 +147,7 @@ def test_transformers_always_partition_pads_a_small_map(device):
 def test_timm_splits_its_heads_with_the_kernels_in_inference(device, monkeypatch, size, dtype):
     stock, x = (part.to(dtype) for part in build("timm", device, size))
     patched, joins = patched_copy(stock), []
-    monkeypatch.setattr(
-        "workbench.patches.timm.window_merge", lambda *a: joins.append(1) or jk.window_merge(*a)
-    )
+    monkeypatch.setattr("workbench.patches.timm.window_merge", lambda *a: joins.append(1) or jk.window_merge(*a))
     assert torch.equal(patched(x), stock(x))
     assert len(joins) == BLOCKS
     assert torch.equal(patched(x[:1]), stock(x[:1]))

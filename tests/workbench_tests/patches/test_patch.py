@@ -71,9 +71,7 @@ torch.testing.assert_close(model(x), expected)
 assert wb.patch(model).replaced
 assert not {"timm", "transformers"} & set(sys.modules)
 """
-    subprocess.run(
-        [sys.executable, "-c", script, tmp_path / "model.pt"], cwd=pytestconfig.rootpath, check=True
-    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], cwd=pytestconfig.rootpath, check=True)
 
 
 def test_save_pretrained_writes_a_stock_model(device, tmp_path):
@@ -182,9 +180,7 @@ def test_a_subclass_is_left_alone_and_named(device, merges):
 def test_a_forward_set_on_the_instance_is_left_alone_and_named(device):
     model, _ = build("torchvision", device)
     model.get_submodule(FIRST).forward = torch.zeros_like
-    assert wb.patch(model).left_alone == {
-        FIRST: "forward is overridden on the instance; patch before overriding it"
-    }
+    assert wb.patch(model).left_alone == {FIRST: "forward is overridden on the instance; patch before overriding it"}
 
 
 def test_library_code_that_we_do_not_know_is_left_alone_and_named(device, monkeypatch, merges):
@@ -202,9 +198,7 @@ def test_library_code_that_we_do_not_know_is_left_alone_and_named(device, monkey
 def test_the_result_prints_what_was_replaced(device):
     title, _, _, row, _ = str(wb.patch(build("timm", device)[0])).splitlines()
     assert title == "SwinTransformer: 8 replaced, 0 left alone"
-    assert (
-        " ".join(row.split()) == "layers.0.blocks.0, ..., layers.1.blocks.1 SwinTransformerBlock 4 replaced"
-    )
+    assert " ".join(row.split()) == "layers.0.blocks.0, ..., layers.1.blocks.1 SwinTransformerBlock 4 replaced"
 
 
 def test_a_model_with_nothing_to_patch_says_so():

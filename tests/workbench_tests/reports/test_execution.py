@@ -67,9 +67,7 @@ def test_interact_with_matplotlib_finishes_and_keeps_its_plots(tmp_path):
 
 
 def test_a_cell_tagged_as_raising_may_raise(tmp_path):
-    execution = run(
-        tmp_path / "a.ipynb", new_code_cell("1 / 0", metadata={"tags": ["raises-exception"]}), "7"
-    )
+    execution = run(tmp_path / "a.ipynb", new_code_cell("1 / 0", metadata={"tags": ["raises-exception"]}), "7")
     assert execution.failure is None
     assert execution.notebook.cells[-1].outputs[0].data == {"text/plain": "7"}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.workbench_tests.reports.notebooks import read_json, report, write_notebook
-from workbench import resources
+from workbench import shipped
 from workbench.errors import InputError
 from workbench.reports import jsonfile, record, recorded
 from workbench.reports.topics import find_topics
@@ -52,7 +52,7 @@ class Timing:
 
 @pytest.fixture
 def swin(tmp_path, monkeypatch):
-    monkeypatch.setattr(resources, "DATA", tmp_path)
+    monkeypatch.setattr(shipped, "DATA", tmp_path)
     path = tmp_path / "recorded" / "swin.json"
     path.parent.mkdir()
     path.write_text(json.dumps(RESULTS))
@@ -138,7 +138,7 @@ def test_foreign_newer_and_damaged_notebooks_are_refused(tmp_path, change, messa
 )
 def test_bad_arguments_are_refused(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(resources, "NOTEBOOKS", write_notebook(tmp_path / "ours" / "swin.ipynb").parent)
+    monkeypatch.setattr(shipped, "NOTEBOOKS", write_notebook(tmp_path / "ours" / "swin.ipynb").parent)
     write_notebook(tmp_path / "own" / "Swin.ipynb")
     done = report(*arguments)
     assert done.exit_code == 2

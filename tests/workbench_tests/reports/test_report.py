@@ -13,7 +13,7 @@ from bs4 import BeautifulSoup
 from nbformat.v4 import new_markdown_cell
 
 from tests.workbench_tests.reports.notebooks import read_json, report, write_notebook, write_skipped
-from workbench import resources
+from workbench import shipped
 from workbench.reports.markup import markdown
 from workbench.reports.results import read_results
 
@@ -62,7 +62,7 @@ def ran(tmp_path_factory):
     (ours / "near.png").write_bytes(b"near")
     given = {"size": "256,128", "fast": "false", "label": LABEL, "seed": "5"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(resources, "NOTEBOOKS", ours)
+        patch.setattr(shipped, "NOTEBOOKS", ours)
         patch.setenv("WORKBENCH_COMMIT", "abc1234")
         patch.setenv("MPLBACKEND", "agg")
         done = report("--out", out, *(word for pair in given.items() for word in ("-p", *pair)))
@@ -146,7 +146,7 @@ def test_the_commit_is_that_of_the_workbench_checkout_or_null(tmp_path, monkeypa
         return subprocess.check_output(["git", "-C", tmp_path, *identity, *words], text=True).strip()
 
     def commit_from(root):
-        monkeypatch.setattr(resources, "ROOT", root)
+        monkeypatch.setattr(shipped, "ROOT", root)
         report(write_skipped(root / "a.ipynb"), "--out", root / "out")
         return read_json(root / "out" / "a.json")["commit"]
 

@@ -1,0 +1,3 @@
+"""Runs a kernel's own CUDA source on the CPU, built by the host compiler."""
+
+__all__: list[str] = []

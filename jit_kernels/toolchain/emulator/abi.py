@@ -1,0 +1,57 @@
+"""Mirrors of the structs in `runtime/job.h`, and the runtime that takes them."""
+
+import ctypes
+from ctypes import POINTER, Structure, c_bool, c_char, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from functools import cache
+from pathlib import Path
+
+from jit_kernels.toolchain.extension import build_support
+from jit_kernels.toolchain.programs import Program
+
+__all__: list[str] = []
+
+
+class Site(Structure):
+    _fields_ = (("file", c_char_p), ("line", c_int), ("code", c_void_p))
+
+
+class Region(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("begin", c_void_p),
+        ("size", c_size_t),
+        ("item_size", c_size_t),
+        ("writable", c_bool),
+    )
+
+
+class Report(Structure):
+    _fields_ = (("message", c_char * 512), ("sites", Site * 2))
+
+
+class Job(Structure):
+    _fields_ = (
+        ("link", c_void_p),
+        ("run_thread", c_void_p),
+        ("kernel", c_int),
+        ("packed", c_char_p),
+        ("packed_size", c_size_t),
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("warp_size", c_int),
+        ("reverse", c_bool),
+        ("report", POINTER(Report)),
+        ("regions", POINTER(Region)),
+        ("region_count", c_int),
+        ("watched", c_void_p),
+        ("seconds", c_uint),
+    )
+
+
+@cache
+def runtime(host: Program) -> ctypes.CDLL:
+    source = Path(__file__).with_name("runtime") / "runtime.cpp"
+    library = ctypes.CDLL(str(build_support(source, host, link_flags=["-ldl"])))
+    library.jk_base.restype = c_void_p
+    return library

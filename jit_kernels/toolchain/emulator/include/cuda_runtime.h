@@ -1,0 +1,163 @@
+// CUDA's device language for a host compiler: keywords, built-in variables, barriers, warps and atomics.
+#pragma once
+
+#include <assert.h>
+#include <stdio.h>
+#include <string.h>
+
+#include <type_traits>
+
+#include "jk_emulator/device_math.h"
+#include "jk_emulator/link.h"
+#include "vector_types.h"
+
+#define JK_EMULATOR 1
+
+// The loader looks for these two attributes in the preprocessed text.
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#define __device__
+#define __host__
+#define __constant__
+#define __grid_constant__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+// Threads share a restricted pointer's memory, which a host compiler would never expect.
+#define __restrict__
+
+namespace jk::emulator {
+
+inline Link link;
+
+// What the loader turns a `__shared__` declaration into.
+template <typename Value>
+struct Shared {
+  alignas(1024) char bytes[kGuardBytes + sizeof(Value) + kGuardBytes];
+  SharedVariable variable;
+
+  __attribute__((no_sanitize("thread"))) explicit Shared(const char* name) {
+    variable = {name, bytes + kGuardBytes, sizeof(Value), link.shared};
+    link.shared = &variable;
+    memset(variable.begin, 0xff, sizeof(Value));
+  }
+  Value& value() { return *reinterpret_cast<Value*>(bytes + kGuardBytes); }
+};
+
+template <typename Value>
+Value& dynamic_shared() {
+  return *reinterpret_cast<Value*>(link.dynamic_shared + kGuardBytes);
+}
+
+inline int lane() {
+  const Index3 &thread = link.thread, &size = link.block_size;
+  return ((thread.z * size.y + thread.y) * size.x + thread.x) % link.warp_size;
+}
+
+// `offset` is the source's place in the lane's own group of `width`. One outside it yields the lane's value.
+template <typename Value>
+Value shuffle(uint64_t mask, Value value, int offset, int width, Site site) {
+  static_assert(sizeof(Value) <= 8, "a shuffle moves at most 8 bytes");
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  const int source = offset >= 0 && offset < width ? lane() / width * width + offset : lane();
+  bits = link.exchange(mask, bits, source, site).value;
+  memcpy(static_cast<void*>(&value), &bits, sizeof value);
+  return value;
+}
+
+// Threads switch only at barriers and warp operations, so every update is atomic as it is.
+template <typename Value, typename Update>
+__attribute__((noinline, no_sanitize("thread", "alignment"))) Value update(Value* address, Update next) {
+  link.access(address, sizeof(Value), Access::atomic, __builtin_return_address(0));
+  Value old;
+  __builtin_memcpy(static_cast<void*>(&old), address, sizeof old);
+  const Value value = next(old);
+  __builtin_memcpy(static_cast<void*>(address), &value, sizeof value);
+  return old;
+}
+
+template <typename Value>
+using Exactly = std::common_type_t<Value>;  // takes no part in deduction
+
+}  // namespace jk::emulator
+
+static constexpr const jk::emulator::Index3 &threadIdx = jk::emulator::link.thread,
+                                            &blockIdx = jk::emulator::link.block,
+                                            &blockDim = jk::emulator::link.block_size,
+                                            &gridDim = jk::emulator::link.grid_size;
+static constexpr const int& warpSize = jk::emulator::link.warp_size;
+
+#define JK_SITE jk::emulator::Site site = {__builtin_FILE(), __builtin_LINE()}
+
+inline int __syncthreads_count(int vote, JK_SITE) { return jk::emulator::link.barrier(vote, site); }
+inline int __syncthreads_or(int vote, JK_SITE) { return __syncthreads_count(vote, site) != 0; }
+inline int __syncthreads_and(int vote, JK_SITE) { return !__syncthreads_or(!vote, site); }
+inline void __syncthreads(JK_SITE) { __syncthreads_count(0, site); }
+inline void __threadfence() {}
+inline void __threadfence_block() {}
+inline void __threadfence_system() {}
+inline void __trap(JK_SITE) { jk::emulator::link.fail("called __trap()", site); }
+
+#undef assert
+#define assert(condition) \
+  ((condition) ? void() : jk::emulator::link.fail("failed assert(" #condition ")", {__FILE__, __LINE__}))
+
+// Each in CUDA's form, with a mask, and in HIP's older one.
+#define JK_SHUFFLE(name, offset)                                                                  \
+  template <typename Value>                                                                       \
+  Value name##_sync(uint64_t mask, Value value, int operand, int width = warpSize, JK_SITE) {     \
+    [[maybe_unused]] const int own = jk::emulator::lane() % width;                                \
+    return jk::emulator::shuffle(mask, value, offset, width, site);                               \
+  }                                                                                               \
+  template <typename Value>                                                                       \
+  Value name(Value value, int operand, int width = warpSize, JK_SITE) {                           \
+    return name##_sync(0, value, operand, width, site);                                           \
+  }
+JK_SHUFFLE(__shfl, operand & (width - 1))
+JK_SHUFFLE(__shfl_up, own - operand)
+JK_SHUFFLE(__shfl_down, own + operand)
+JK_SHUFFLE(__shfl_xor, own ^ operand)
+#undef JK_SHUFFLE
+
+inline uint64_t __ballot_sync(uint64_t mask, int vote, JK_SITE) {
+  return jk::emulator::link.exchange(mask, vote != 0, jk::emulator::lane(), site).ballot;
+}
+inline int __any_sync(uint64_t mask, int vote, JK_SITE) { return __ballot_sync(mask, vote, site) != 0; }
+inline int __all_sync(uint64_t mask, int vote, JK_SITE) { return !__any_sync(mask, !vote, site); }
+inline uint64_t __ballot(int vote, JK_SITE) { return __ballot_sync(0, vote, site); }
+inline int __any(int vote, JK_SITE) { return __any_sync(0, vote, site); }
+inline int __all(int vote, JK_SITE) { return __all_sync(0, vote, site); }
+inline uint64_t __activemask(JK_SITE) { return __ballot(1, site); }
+inline void __syncwarp(uint64_t mask = ~uint64_t(0), JK_SITE) { __ballot_sync(mask, 0, site); }
+#undef JK_SITE
+
+#define JK_ATOMIC(name, next)                                                                   \
+  template <typename Value>                                                                     \
+  __forceinline__ Value name(Value* address, jk::emulator::Exactly<Value> operand) {            \
+    return jk::emulator::update(address, [=]([[maybe_unused]] Value old) -> Value { return next; }); \
+  }
+JK_ATOMIC(atomicAdd, old + operand)
+JK_ATOMIC(atomicSub, old - operand)
+JK_ATOMIC(atomicExch, operand)
+JK_ATOMIC(atomicMin, operand < old ? operand : old)
+JK_ATOMIC(atomicMax, operand > old ? operand : old)
+JK_ATOMIC(atomicAnd, old & operand)
+JK_ATOMIC(atomicOr, old | operand)
+JK_ATOMIC(atomicXor, old ^ operand)
+JK_ATOMIC(atomicInc, old >= operand ? 0 : old + 1)
+JK_ATOMIC(atomicDec, old == 0 || old > operand ? operand : old - 1)
+#undef JK_ATOMIC
+
+template <typename Value>
+__forceinline__ Value atomicCAS(Value* address, jk::emulator::Exactly<Value> expected,
+                                jk::emulator::Exactly<Value> value) {
+  return jk::emulator::update(address, [=](Value old) { return old == expected ? value : old; });
+}
+
+// Cache hints mean nothing here.
+#define __ldg(address) (*(address))
+#define __ldcg(address) (*(address))
+#define __ldcs(address) (*(address))
+#define __stcg(address, value) void(*(address) = (value))
+#define __stcs(address, value) void(*(address) = (value))

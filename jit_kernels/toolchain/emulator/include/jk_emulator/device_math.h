@@ -1,0 +1,65 @@
+// CUDA's additions to <math.h>. The fast approximations are exact here, so results differ from a GPU's by ulps.
+#pragma once
+
+#include <float.h>
+#include <limits.h>
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+#include <type_traits>
+
+namespace jk::emulator {
+
+template <typename To, typename From>
+To same_bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+}  // namespace jk::emulator
+
+inline int __float_as_int(float x) { return jk::emulator::same_bits<int>(x); }
+inline unsigned __float_as_uint(float x) { return jk::emulator::same_bits<unsigned>(x); }
+inline float __int_as_float(int x) { return jk::emulator::same_bits<float>(x); }
+inline float __uint_as_float(unsigned x) { return jk::emulator::same_bits<float>(x); }
+inline long long __double_as_longlong(double x) { return jk::emulator::same_bits<long long>(x); }
+inline double __longlong_as_double(long long x) { return jk::emulator::same_bits<double>(x); }
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
+inline int __ffs(int x) { return __builtin_ffs(x); }
+inline int __ffsll(long long x) { return __builtin_ffsll(x); }
+inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+
+// Macros, because C libraries declare functions of their own under several of these names.
+#define rsqrtf(x) (1.0f / sqrtf(x))
+#define rsqrt(x) (1 / sqrt(x))
+#define __expf(x) expf(x)
+#define __logf(x) logf(x)
+#define __log2f(x) log2f(x)
+#define __sinf(x) sinf(x)
+#define __cosf(x) cosf(x)
+#define __powf(x, y) powf(x, y)
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fsub_rn(float a, float b) { return a - b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
+inline float __frcp_rn(float x) { return 1 / x; }
+inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
+inline int __float2int_rn(float x) { return int(nearbyintf(x)); }
+
+// As on a GPU, a NaN loses to any number.
+template <typename A, typename B, typename Both = std::common_type_t<A, B>>
+Both min(A a, B b) {
+  return a != a || Both(b) < Both(a) ? b : a;
+}
+template <typename A, typename B, typename Both = std::common_type_t<A, B>>
+Both max(A a, B b) {
+  return a != a || Both(b) > Both(a) ? b : a;
+}

@@ -1,0 +1,42 @@
+// The emulator's half of `entry.h`: how one thread of a kernel is called.
+#pragma once
+
+#include <utility>
+
+#ifdef JK_CHECKED
+#include "hooks.h"
+#endif
+
+namespace jk::entry {
+
+template <typename Value>
+Value unpack(const char* packed) {
+  alignas(Value) char bytes[sizeof(Value)];
+  memcpy(bytes, packed, sizeof bytes);
+  return *reinterpret_cast<Value*>(bytes);
+}
+
+template <typename... Arguments, size_t... Positions>
+void call(void (*function)(Arguments...), const char* packed, std::index_sequence<Positions...>) {
+  [[maybe_unused]] constexpr size_t sizes[] = {sizeof(Arguments)..., 0};
+  [[maybe_unused]] const auto at = [&](size_t position) {
+    size_t offset = 0;
+    while (position > 0) offset += sizes[--position];
+    return packed + offset;
+  };
+  function(unpack<Arguments>(at(Positions))...);
+}
+
+template <typename... Arguments>
+void run_thread(const void* function, const char* packed) {
+  call(reinterpret_cast<void (*)(Arguments...)>(const_cast<void*>(function)), packed,
+       std::index_sequence_for<Arguments...>());
+}
+
+}  // namespace jk::entry
+
+JK_EXPORT jk::emulator::Link* jk_link() { return &jk::emulator::link; }
+
+JK_EXPORT void jk_thread(int kernel, const char* packed) {
+  jk_kernels[kernel].run_thread(jk_kernels[kernel].function, packed);
+}

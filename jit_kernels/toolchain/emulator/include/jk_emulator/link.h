@@ -1,0 +1,52 @@
+// What an emulated kernel library and the emulator's runtime know of each other.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace jk::emulator {
+
+struct Index3 {
+  unsigned x, y, z;
+};
+
+// A place in the source: a line where the compiler can tell us, and otherwise an address in the code.
+struct Site {
+  const char* file = nullptr;
+  int line = 0;
+  const void* code = nullptr;
+};
+
+enum class Access { read, write, atomic };
+
+// What a lane learns from meeting the other lanes of its warp.
+struct Exchange {
+  uint64_t value;   // that of the lane it asked for
+  uint64_t ballot;  // the lanes whose value was not zero
+  uint64_t lanes;   // those that took part
+};
+
+constexpr size_t kMaxDynamicShared = 227 << 10;  // an H100's
+constexpr size_t kGuardBytes = 16 << 10;
+
+// A `__shared__` variable. Blocks run one after another, so they can all use the same memory.
+struct SharedVariable {
+  const char* name;
+  char* begin;  // `kGuardBytes` on either side belong to nothing
+  size_t size;
+  SharedVariable* next;
+};
+
+// Lives in the kernel library. The runtime fills it in, and keeps `thread` and `block` current.
+struct Link {
+  Index3 thread, block, block_size, grid_size;
+  int warp_size;
+  int (*barrier)(bool vote, Site site);  // returns the number of votes
+  Exchange (*exchange)(uint64_t mask, uint64_t value, int source_lane, Site site);  // mask 0: whoever comes
+  void (*access)(const void* address, size_t size, Access kind, const void* code);
+  void (*fail)(const char* what, Site site);
+  SharedVariable* shared;
+  alignas(1024) char dynamic_shared[kGuardBytes + kMaxDynamicShared + kGuardBytes];
+};
+
+}  // namespace jk::emulator

@@ -1,0 +1,61 @@
+// The emulator's runtime, built once and shared by all kernel libraries. It runs one job at a time.
+
+#include <signal.h>
+#include <unistd.h>
+
+#include "checker.h"
+
+#define JK_EXPORT extern "C" __attribute__((visibility("default")))
+
+using namespace jk::emulator;
+
+namespace {
+
+void report_signal(int number) {
+  const char* what = number == SIGALRM  ? "was still running at the time limit"
+                     : number == SIGFPE ? "divides an integer by zero, at or soon after this line"
+                                        : "crashed, as by overflowing its stack, at or soon after this line";
+  Scheduler::current->report(Scheduler::current->running(), what, Checker::current->last_site);
+  _exit(0);
+}
+
+void catch_signals() {
+  static char spare[1 << 17];  // the stack that overflowed is of no use to the handler
+  stack_t stack{};
+  stack.ss_sp = spare;
+  stack.ss_size = sizeof spare;
+  sigaltstack(&stack, nullptr);
+  struct sigaction action {};
+  action.sa_handler = report_signal;
+  action.sa_flags = SA_ONSTACK;
+  for (int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGALRM}) sigaction(number, &action, nullptr);
+  for (int number : {SIGINT, SIGTERM}) signal(number, SIG_DFL);  // Python's handlers would wait for Python
+}
+
+}  // namespace
+
+JK_EXPORT void jk_run(const Job* job) {
+  Scheduler(*job, false).run();
+  fflush(stdout);
+}
+
+// Runs the job in a child process, so that nothing it does can harm the caller. Returns the child's id.
+// The regions and the report must lie in shared mappings.
+JK_EXPORT int jk_start_checked(const Job* job, bool quiet) {
+  fflush(stdout);
+  if (const int child = fork()) return child;
+  if (quiet) close(STDOUT_FILENO);
+  Scheduler scheduler(*job, true, [] { Checker::current->before_block(); });
+  Checker checker(*job, scheduler);
+  catch_signals();
+  alarm(job->seconds);
+  scheduler.run();
+  fflush(stdout);
+  _exit(0);
+}
+
+// Where the library that holds `address` is loaded.
+JK_EXPORT const void* jk_base(const void* address) {
+  Dl_info found;
+  return dladdr(address, &found) ? found.dli_fbase : nullptr;
+}

@@ -1,0 +1,236 @@
+// Runs a grid on one CPU thread: block after block, each of a block's threads on a stack of its own.
+//
+// A thread runs until it must wait, and a warp until all its lanes wait at a barrier. So warps drift as
+// far apart as a GPU would ever let them, and a missing barrier has every chance to show.
+#pragma once
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "fiber.h"
+#include "job.h"
+
+namespace jk::emulator {
+
+class Stacks {
+ public:
+  static constexpr size_t kSize = 576 << 10;  // a GPU thread may have 512 KiB of local memory
+
+  // Reserves addresses only. A stack's lowest pages stay out of reach, so an overflow faults.
+  char* take() {
+    if (free_.empty()) {
+      void* mapped = mmap(nullptr, kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+      if (mapped == MAP_FAILED) return nullptr;
+      mprotect(mapped, 16 << 10, PROT_NONE);
+      // Staggered, or the tops of all stacks would fight over one set of the cache.
+      return static_cast<char*>(mapped) + kSize - made_++ % 64 * 192;
+    }
+    char* top = free_.back();
+    free_.pop_back();
+    return top;
+  }
+  void give(char* top) { free_.push_back(top); }
+
+ private:
+  std::vector<char*> free_;
+  size_t made_ = 0;
+};
+
+struct Thread {
+  enum State { ready, at_barrier, at_exchange, done } state;
+  Index3 index;
+  char* stack;  // its top; null unless the thread has begun and not ended
+  void* resume;
+  Site site;  // where it waits
+  uint64_t mask, value;
+  int source_lane;
+  Exchange result;
+};
+
+class Scheduler {
+ public:
+  // `strict` also reports what a GPU may let pass: threads that skip a barrier, masks that leave a lane out.
+  Scheduler(const Job& job, bool strict, void (*before_block)() = nullptr)
+      : job_(job), strict_(strict), before_block_(before_block), threads_(volume(job.block)) {
+    current = this;
+    Link& link = *job.link;
+    link.block_size = job.block;
+    link.grid_size = job.grid;
+    link.warp_size = job.warp_size;
+    link.barrier = [](bool vote, Site site) { return current->barrier(vote, site); };
+    link.exchange = [](uint64_t mask, uint64_t value, int lane, Site site) {
+      return current->exchange(mask, value, lane, site);
+    };
+    link.fail = [](const char* what, Site site) { current->abandon(what, site); };
+    link.access = [](const void*, size_t, Access, const void*) {};
+    for (size_t id = 0; id < threads_.size(); ++id) threads_[id].index = unflatten(id, job.block);
+  }
+
+  ~Scheduler() {
+    for (Thread& thread : threads_)
+      if (thread.stack) stacks_.give(thread.stack);
+  }
+
+  void run() {
+    const uint64_t blocks = volume(job_.grid);
+    for (uint64_t turn = 0; turn < blocks && !failed_; ++turn) {
+      job_.link->block = unflatten(in_order(turn, blocks), job_.grid);
+      if (before_block_) before_block_();
+      for (Thread& thread : threads_) thread.state = Thread::ready;
+      do {
+        const int warps = (threads_.size() + job_.warp_size - 1) / job_.warp_size;
+        for (int warp = 0; warp < warps && !failed_; ++warp) run_warp(in_order(warp, warps));
+      } while (!failed_ && release_barrier());
+    }
+  }
+
+  // Ends the launch from inside a thread.
+  [[noreturn]] void abandon(const char* what, Site site, Site other = {}) {
+    report(*running_, what, site, other);
+    switch_stack(&running_->resume, home_);
+    __builtin_unreachable();
+  }
+
+  void report(const Thread& thread, const char* what, Site site, Site other = {}) {
+    const Index3 &t = thread.index, &b = job_.link->block;
+    snprintf(job_.report->message, sizeof job_.report->message, "thread (%u, %u, %u) of block (%u, %u, %u) %s", t.x,
+             t.y, t.z, b.x, b.y, b.z, what);
+    job_.report->sites[0] = site;
+    job_.report->sites[1] = other;
+    failed_ = true;
+  }
+
+  const Thread& running() const { return *running_; }
+  int running_id() const { return running_ - threads_.data(); }
+  // Two accesses are ordered if one of these has moved between them; the second only for lanes of one warp.
+  uint64_t barriers_passed() const { return barriers_passed_; }
+  uint64_t exchanges_passed() const { return exchanges_passed_; }
+
+  static inline Scheduler* current;
+
+ private:
+  static uint64_t volume(Index3 size) { return uint64_t(size.x) * size.y * size.z; }
+  static Index3 unflatten(uint64_t id, Index3 size) {
+    return {unsigned(id % size.x), unsigned(id / size.x % size.y), unsigned(id / size.x / size.y)};
+  }
+  static bool same(Site a, Site b) { return a.line == b.line && (a.file == b.file || !strcmp(a.file, b.file)); }
+  uint64_t in_order(uint64_t turn, uint64_t count) const { return job_.reverse ? count - 1 - turn : turn; }
+
+  void run_warp(int warp) {
+    Thread* lanes = &threads_[warp * job_.warp_size];
+    const int count = std::min<int>(job_.warp_size, threads_.size() - warp * job_.warp_size);
+    do {
+      for (int turn = 0; turn < count && !failed_; ++turn)
+        if (Thread& lane = lanes[in_order(turn, count)]; lane.state == Thread::ready) resume(lane);
+    } while (!failed_ && release_exchange(lanes, count));
+  }
+
+  void resume(Thread& thread) {
+    if (!thread.stack) {
+      if (!(thread.stack = stacks_.take())) return report(thread, "has no memory for its stack", {});
+      thread.resume = new_frame(thread.stack, [] {
+        current->job_.run_thread(current->job_.kernel, current->job_.packed);
+        current->wait(Thread::done, {});
+      });
+    }
+    running_ = &thread;
+    job_.link->thread = thread.index;
+    switch_stack(&home_, thread.resume);
+    if (thread.state == Thread::done) stacks_.give(std::exchange(thread.stack, nullptr));
+  }
+
+  void wait(Thread::State state, Site site) {
+    running_->state = state;
+    running_->site = site;
+    switch_stack(&running_->resume, home_);
+  }
+
+  int barrier(bool vote, Site site) {
+    running_->value = vote;
+    wait(Thread::at_barrier, site);
+    return votes_;
+  }
+
+  Exchange exchange(uint64_t mask, uint64_t value, int source_lane, Site site) {
+    if (mask && !(mask >> running_id() % job_.warp_size & 1)) {
+      if (strict_) abandon("is not in the mask of its own warp operation: does it assume a warp of 32?", site);
+      mask = 0;
+    }
+    running_->mask = mask;
+    running_->value = value;
+    running_->source_lane = source_lane;
+    wait(Thread::at_exchange, site);
+    return running_->result;
+  }
+
+  // Lets go the first group of lanes that is complete. False if no lane waits for its warp.
+  bool release_exchange(Thread* lanes, int count) {
+    const Thread* stuck = nullptr;
+    for (const Thread* leader = lanes; leader < lanes + count; ++leader) {
+      if (leader->state != Thread::at_exchange) continue;
+      uint64_t group = 0, alive = 0, ballot = 0;
+      for (int lane = 0; lane < count; ++lane) {
+        const Thread& other = lanes[lane];
+        const bool meets = other.state == Thread::at_exchange && other.mask == leader->mask &&
+                           (leader->mask || same(other.site, leader->site));
+        group |= uint64_t(meets) << lane;
+        ballot |= uint64_t(meets && other.value) << lane;
+        alive |= uint64_t(other.state != Thread::done) << lane;
+      }
+      if (leader->mask & alive & ~group) {
+        stuck = leader;
+        continue;
+      }
+      for (int lane = 0; lane < count; ++lane) {
+        if (!(group >> lane & 1)) continue;
+        // What a GPU reads from a lane that takes no part is undefined. All ones is NaN in every float.
+        const int source = lanes[lane].source_lane;
+        lanes[lane].result = {group >> source & 1 ? lanes[source].value : ~uint64_t(0), ballot, group};
+        lanes[lane].state = Thread::ready;
+      }
+      ++exchanges_passed_;
+      return true;
+    }
+    if (stuck) report(*stuck, "waits at a divergent warp operation: lanes in its mask never come", stuck->site);
+    return false;
+  }
+
+  // False when the block is over.
+  bool release_barrier() {
+    const auto first = std::find_if(threads_.begin(), threads_.end(),
+                                    [](const Thread& thread) { return thread.state == Thread::at_barrier; });
+    ++barriers_passed_;
+    if (first == threads_.end()) return false;
+    votes_ = 0;
+    for (Thread& thread : threads_) {
+      if (thread.state == Thread::done) {
+        if (strict_) report(thread, "ends without reaching this divergent barrier, where others wait", first->site);
+      } else if (strict_ && !same(thread.site, first->site)) {
+        report(thread, "waits at this divergent barrier, while others wait at", thread.site, first->site);
+      } else {
+        thread.state = Thread::ready;
+        votes_ += thread.value;
+      }
+      if (failed_) return false;
+    }
+    return true;
+  }
+
+  static inline Stacks stacks_;
+  const Job& job_;
+  const bool strict_;
+  void (*const before_block_)();
+  std::vector<Thread> threads_;
+  Thread* running_ = nullptr;
+  void* home_ = nullptr;
+  int votes_ = 0;
+  bool failed_ = false;
+  uint64_t barriers_passed_ = 1, exchanges_passed_ = 0;
+};
+
+}  // namespace jk::emulator

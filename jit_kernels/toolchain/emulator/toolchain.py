@@ -1,0 +1,107 @@
+"""The emulator as a toolchain: the same loader, with the host compiler in place of nvcc."""
+
+import ctypes
+import platform
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from jit_kernels.errors import BackendError, LaunchError
+from jit_kernels.toolchain.emulator import abi
+from jit_kernels.toolchain.emulator.checking import run_checked
+from jit_kernels.toolchain.emulator.places import error_from
+from jit_kernels.toolchain.emulator.shared_memory import rewrite_shared
+from jit_kernels.toolchain.extension import compile_library
+from jit_kernels.toolchain.interface import Shape
+from jit_kernels.toolchain.native import Entry, NativeToolchain
+from jit_kernels.toolchain.programs import WINDOWS, Program, host_compiler, run
+
+__all__: list[str] = []
+
+INCLUDE = Path(__file__).with_name("include")
+_MAX_DYNAMIC_SHARED = 227 << 10  # as in link.h
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Emulator(NativeToolchain):
+    name: ClassVar[str] = "emulate"
+    device_type: ClassVar[str] = "cpu"
+
+    host: Program
+    check: bool
+    # These two are chosen at launch, so they stay out of the cache key.
+    warp: int = field(repr=False)
+    reverse: bool = field(repr=False)
+
+    @classmethod
+    def find(cls, warp: str = "32", order: str = "forward", mode: str = "plain") -> "Emulator":
+        if WINDOWS or platform.machine() not in ("x86_64", "aarch64", "arm64"):
+            raise BackendError(
+                f"the emulator needs Linux or macOS on x86-64 or arm64, and this is {platform.system()} on "
+                f"{platform.machine()}. On Windows, run it under WSL."
+            )
+        return cls(host_compiler(), mode == "check", int(warp), order == "reverse")
+
+    def __str__(self) -> str:
+        return f"{self.host.path.name} for the emulator"
+
+    def preprocess(self, source: Path, flags: Sequence[str]) -> str:
+        command = [
+            str(self.host.path),
+            "-E",
+            "-x",
+            "c++",
+            f"-I{INCLUDE}",
+            *self._flags(),
+            *flags,
+            source.name,
+        ]
+        return run(command, source.parent)
+
+    def translate(self, entry: Path, flags: Sequence[str]) -> Path:
+        """Plain C++, with nothing left to include."""
+        translated = entry.with_suffix(".cpp")
+        translated.write_text(rewrite_shared(self.preprocess(entry, flags)), "utf-8", "surrogateescape")
+        return translated
+
+    def compile(self, entry: Path, flags: Sequence[str]) -> Path:
+        return compile_library(self.translate(entry, flags), cxx=self.host.path, flags=[*self._flags(), *flags])
+
+    def launch(
+        self, entry: Entry, shape: Shape, _: torch.device, tensors: Sequence[torch.Tensor], packed: bytes
+    ) -> None:
+        name = entry.signature.name
+        if shape.shared_bytes > _MAX_DYNAMIC_SHARED:
+            raise LaunchError(f"{name}: the launch failed: a block has {_MAX_DYNAMIC_SHARED} bytes of shared memory.")
+        runtime, report = abi.runtime(self.host), abi.Report()
+        entry.library.jk_link.restype = ctypes.c_void_p
+        link, run_thread = entry.library.jk_link(), ctypes.cast(entry.library.jk_thread, ctypes.c_void_p)
+        job = abi.Job(link, run_thread, entry.number, packed, len(packed), *shape, self.warp, self.reverse)
+        if self.check:
+            report = run_checked(runtime, job, entry.signature, tensors, packed)
+        else:
+            job.report = ctypes.pointer(report)
+            with _ONE_AT_A_TIME:
+                runtime.jk_run(ctypes.byref(job))
+        if report.message:
+            raise error_from(report, name, Path(entry.library._name), runtime.jk_base(run_thread))
+
+    def _flags(self) -> list[str]:
+        # Kernels pun types freely. Fused multiply-adds are off, so that all hosts give the same bits.
+        flags = [
+            "-std=c++17",
+            "-fno-strict-aliasing",
+            "-ffp-contract=off",
+            "-fwrapv",
+            "-fvisibility=hidden",
+            "-w",
+        ]
+        flags += ["-fno-threadsafe-statics", "-fno-exceptions"]
+        if not self.check:
+            return [*flags, "-O2"]
+        return [*flags, "-O1", "-gdwarf-4", "-DJK_CHECKED", "-fsanitize=thread,alignment,bounds"]

@@ -1,0 +1,123 @@
+"""The HIP toolchain: the same sources, through torch's hipify and ROCm's hipcc."""
+
+import io
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from jit_kernels.errors import BackendError
+from jit_kernels.toolchain.extension import compile_library
+from jit_kernels.toolchain.gpu import GpuToolchain
+from jit_kernels.toolchain.programs import WINDOWS, Program, host_compiler, msvc_environment, run
+from jit_kernels.toolchain.usage import Usage, from_amdgpu
+
+__all__: list[str] = []
+
+_HIPCC = "hipcc.exe" if WINDOWS else "hipcc"
+
+
+@dataclass(frozen=True)
+class Hip(GpuToolchain):
+    name: ClassVar[str] = "hip"
+    proven: ClassVar[bool] = False
+
+    hipcc: Program
+    host: Program
+    architectures: tuple[str, ...]
+
+    @classmethod
+    def find(cls, *architectures: str) -> "Hip":
+        """For the named architectures, or else for those of the cards at hand."""
+        if not architectures:
+            if not (torch.version.hip and torch.cuda.is_available()):
+                raise BackendError(f"torch {torch.__version__} sees no AMD GPU; that takes a ROCm build of it.")
+            cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+            architectures = tuple(card.gcnArchName.partition(":")[0] for card in cards)
+        return cls(find_hipcc(), host_compiler(), tuple(sorted(set(architectures))))
+
+    def __str__(self) -> str:
+        return f"hipcc for {', '.join(self.architectures)}"
+
+    def preprocess(self, source: Path, flags: Sequence[str]) -> str:
+        return self._run(source, ["-E", "--cuda-host-only", *flags])
+
+    def compile(self, entry: Path, flags: Sequence[str]) -> Path:
+        if not torch.version.hip:
+            raise BackendError(f"torch {torch.__version__} was built without ROCm. Install a ROCm build of it.")
+        home = self.hipcc.path.parents[1]
+        with redirect_stderr(io.StringIO()):  # hipify announces its success
+            return compile_library(
+                entry,
+                cxx=self.host.path,
+                flags=[*self._flags(), *flags],
+                link_flags=[] if WINDOWS else _link_runtime(home, entry.parent),
+                settings={"ROCM_HOME": home, "IS_HIP_EXTENSION": True},
+                variables={"PYTORCH_ROCM_ARCH": ";".join(self.architectures)},
+            )
+
+    def compile_device_code(self, entry: Path, flags: Sequence[str]) -> tuple[Path, list[Usage]]:
+        device = ["--cuda-device-only", "--no-gpu-bundle-output", "-c", "--save-temps", "-o", "kernels.co"]
+        self._run(entry, [*device, *flags])
+        (assembly,) = entry.parent.glob("*amdgcn*.s")
+        return entry.with_name("kernels.co"), from_amdgpu(assembly.read_text(errors="replace"))
+
+    def _run(self, source: Path, flags: Sequence[str]) -> str:
+        target = f"--offload-arch={self.architectures[0]}"
+        command = [str(self.hipcc.path), "-x", "hip", "-std=c++17", target, *self._flags(), *flags]
+        return run([*command, _hipify(source).name], source.parent, msvc_environment())
+
+    def _flags(self) -> list[str]:
+        # The macro brings the `_sync` warp functions to ROCm 6; torch defines it too.
+        flags = ["-O3", "-DHIP_ENABLE_WARP_SYNC_BUILTINS=1"]
+        return flags if WINDOWS else [*flags, "-fvisibility=hidden"]
+
+
+def find_hipcc() -> Program:
+    """A ROCm torch does not bring the SDK, and a runtime-only install has hipcc without its headers."""
+    headless = ""
+    for home in _homes():
+        if (home / "bin" / _HIPCC).is_file():
+            if (home / "include" / "hip" / "hip_runtime.h").is_file():
+                return Program.at(home / "bin" / _HIPCC)
+            headless = f" ({home} has hipcc, but not include/hip)"
+    raise BackendError(
+        f"no hipcc was found{headless}. Install the HIP SDK of the ROCm release that torch was built for "
+        "(AMD's package is `rocm-hip-sdk`), or set ROCM_HOME to it."
+    )
+
+
+def _homes() -> Iterator[Path]:
+    yield from (
+        Path(home).absolute() for name in ("ROCM_HOME", "ROCM_PATH", "HIP_PATH") if (home := os.environ.get(name))
+    )
+    if (wheel := find_spec("_rocm_sdk_core")) and wheel.origin:
+        yield Path(wheel.origin).parent
+    if on_path := shutil.which(_HIPCC):
+        yield Path(on_path).resolve().parents[1]
+    yield Path("/opt/rocm")
+
+
+def _hipify(source: Path) -> Path:
+    """Translates every file beside `source`, in that folder, as `cpp_extension.load` will."""
+    from torch.utils.hipify.hipify_python import hipify
+
+    folder = str(source.parent)
+    with redirect_stderr(io.StringIO()):
+        results = hipify(folder, output_directory=folder, show_progress=False, is_pytorch_extension=True)
+    return Path(results[str(source)].hipified_path or source)
+
+
+def _link_runtime(home: Path, folder: Path) -> list[str]:
+    """torch links with -lamdhip64, a name that may be missing. Streams are those of torch's own copy, if any."""
+    for place in (Path(torch.__file__).with_name("lib"), home / "lib"):
+        if runtimes := sorted(place.glob("libamdhip64.so*")):
+            (folder / "libamdhip64.so").symlink_to(runtimes[0])
+            return ["-L.", "-Xlinker", "-rpath", "-Xlinker", str(place)]
+    return []

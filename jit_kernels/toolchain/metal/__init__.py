@@ -1,0 +1,3 @@
+"""Runs a `.metal` source on MPS tensors, through torch's own shader library and command stream."""
+
+__all__: list[str] = []

@@ -1,0 +1,124 @@
+"""Planted faults, each of which the checking mode must report by line, leaving this process and its tensors whole."""
+
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import jit_kernels as jk
+from jit_kernels import backends
+from jit_kernels.families.window import plan, reference
+from jit_kernels.toolchain.emulator import checking
+
+SOURCE = Path(__file__).with_name("faults.cu")
+
+
+def line_of(kernel):
+    return next(n for n, line in enumerate(SOURCE.read_text().split("\n"), 1) if line.endswith(f"// {kernel}"))
+
+
+@pytest.fixture(scope="class", params=["c++", "clang++-19"])
+def faults(request, lacking, host_compiler):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXX", shutil.which(request.param) or lacking(request.param))
+        with jk.use("emulate", check=True):
+            yield jk.load(SOURCE)
+    backends.toolchain.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        ("read_past_end", r"thread \(63, 0, 0\) .* reads 4 bytes out of bounds, at element 64 of `in`, which has 64"),
+        ("write_before_start", "writes 4 bytes out of bounds, at element -1 of `out`"),
+        ("write_far_away", "writes 4 bytes out of bounds"),
+        ("write_to_const", "writes to `in`, which is const"),
+        ("atomic_past_end", "out of bounds, at element 64 of `out`"),
+        ("misaligned", "misaligned access"),
+        ("shared_past_end", "at byte 252 of shared `first`, which has 252"),
+        ("dynamic_past_end", "at byte 128 of dynamic shared memory, which has 128"),
+        ("local_past_end", r"thread \(4, 0, 0\) .* indexes an array out of bounds"),
+        ("skipped_barrier", "ends without reaching this divergent barrier"),
+        ("two_barriers", rf"divergent barrier, while others wait at .*faults.cu:{line_of('two_barriers') - 2}\."),
+        ("skipped_shuffle", "divergent warp operation"),
+        ("missing_barrier", rf"depends on thread order: .* reads it at .*faults.cu:{line_of('missing_barrier') + 1}\."),
+        ("last_writer_wins", "depends on thread order: element 5 of `out`"),
+        ("failed_assert", r"thread \(40, 0, 0\) .* failed assert\(threadIdx.x < 40\)"),
+    ],
+)
+def test_a_fault_is_reported_with_its_kernel_and_line(faults, kernel, message):
+    tensors = torch.zeros(2, 64)  # neighbours, so that a step past one lands in the other
+    with pytest.raises(jk.LaunchError, match=f"^{kernel} at .*{message}") as caught:
+        faults[kernel][1, 64, 128](*tensors)
+    assert (caught.value.file, caught.value.line) == (SOURCE, line_of(kernel))
+    assert not tensors.any()
+
+
+def test_a_null_pointer_and_a_stack_overflow_are_survived(faults):
+    with pytest.raises(jk.LaunchError, match="through a null or stray pointer"):
+        faults.read_past_end[1, 1](None, torch.zeros(1))
+    with pytest.raises(jk.LaunchError, match="overflowing its stack"):
+        faults.stack_overflow[1, 1](*torch.zeros(2, 1))
+
+
+def test_an_endless_loop_ends_at_the_time_limit_or_on_an_interrupt(faults, monkeypatch):
+    threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        faults.endless[1, 1](*torch.zeros(2, 1))
+    monkeypatch.setattr(checking, "TIME_LIMIT", 1)
+    with pytest.raises(jk.LaunchError, match=f"cu:{line_of('endless')}: .* still running at the time limit"):
+        faults.endless[1, 1](*torch.zeros(2, 1))
+
+
+def test_overlapping_tensors_still_overlap(faults):
+    x = torch.arange(65.0)
+    faults.shift_left[1, 64](x[1:], x[:-1])
+    assert x.tolist() == [*range(1, 65), 64]
+
+
+def test_an_assumed_warp_width_shows_at_64(faults):
+    x, out = torch.arange(64.0), torch.empty(64)
+    faults.mask_of_32[1, 64](x, out)
+    faults.first_of_32[1, 64](x, out)
+    assert torch.equal(out, x // 32 * 32)
+    with jk.use("emulate", warp=64, check=True):
+        faults.first_of_32[1, 64](x, out)
+        assert not torch.equal(out, x // 32 * 32)
+        with pytest.raises(jk.LaunchError, match=f"cu:{line_of('mask_of_32')}: .* assume a warp of 32"):
+            faults.mask_of_32[1, 64](x, out)
+
+
+def test_with_no_gpu_a_users_kernel_is_checked_by_default(host_compiler, monkeypatch):
+    monkeypatch.setattr(backends, "gpu_at_hand", lambda: None)
+    monkeypatch.setattr(backends._thread, "choice", backends.AUTO)
+    with pytest.raises(jk.LaunchError, match="out of bounds"):
+        jk.load(SOURCE).read_past_end[1, 64](*torch.zeros(2, 64))
+
+
+@pytest.fixture
+def window_with_upstreams_fault(host_compiler, tmp_path, monkeypatch):
+    """Our own kernel, stepping between rows of windows by nH."""
+    folder = Path(shutil.copytree(Path(plan.__file__).parent, tmp_path / "window"))
+    right = (folder / "gather.h").read_text()
+    wrong = right.replace("step *= axis.count.value;", "step *= geometry.axes[Rank - 1 - a].count.value;")
+    assert wrong != right
+    (folder / "gather.h").write_text(wrong)
+    with jk.use("emulate", check=True):
+        monkeypatch.setattr(plan.FAMILY, "kernels", jk.load(folder / "kernel.cu", instances=["merge<4, 2, uint32_t>"]))
+        plan.plan.cache_clear()
+        yield
+    plan.plan.cache_clear()
+
+
+def test_upstreams_fault_is_caught_wherever_it_can_show(window_with_upstreams_fault):
+    def merged(size):
+        x = torch.randn(2, *size, 1)
+        return torch.equal(jk.window_merge(reference.partition(x, (4, 4), (0, 0), True), size), x)
+
+    assert merged((16, 16))
+    assert not merged((8, 16))
+    with pytest.raises(jk.LaunchError, match=r"gather.h:\d+: .* out of bounds, .* of `windows`, which has 256"):
+        merged((16, 8))
