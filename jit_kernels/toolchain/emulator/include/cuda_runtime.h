@@ -51,7 +51,7 @@ Value& dynamic_shared() {
 
 inline int lane() {
   const Index3 &thread = link.thread, &size = link.block_size;
-  return ((thread.z * size.y + thread.y) * size.x + thread.x) % link.warp_size;
+  return ((thread.z * size.y + thread.y) * size.x + thread.x) & (link.warp_size - 1);
 }
 
 // `offset` is the source's place in the lane's own group of `width`. One outside it yields the lane's value.
@@ -60,7 +60,7 @@ Value shuffle(uint64_t mask, Value value, int offset, int width, Site site) {
   static_assert(sizeof(Value) <= 8, "a shuffle moves at most 8 bytes");
   uint64_t bits = 0;
   memcpy(&bits, &value, sizeof value);
-  const int source = offset >= 0 && offset < width ? lane() / width * width + offset : lane();
+  const int source = offset >= 0 && offset < width ? (lane() & -width) + offset : lane();
   bits = link.exchange(mask, bits, source, site).value;
   memcpy(static_cast<void*>(&value), &bits, sizeof value);
   return value;
@@ -107,7 +107,7 @@ inline void __trap(JK_SITE) { jk::emulator::link.fail("called __trap()", site); 
 #define JK_SHUFFLE(name, offset)                                                                  \
   template <typename Value>                                                                       \
   Value name##_sync(uint64_t mask, Value value, int operand, int width = warpSize, JK_SITE) {     \
-    [[maybe_unused]] const int own = jk::emulator::lane() % width;                                \
+    [[maybe_unused]] const int own = jk::emulator::lane() & (width - 1);                           \
     return jk::emulator::shuffle(mask, value, offset, width, site);                               \
   }                                                                                               \
   template <typename Value>                                                                       \

@@ -122,32 +122,47 @@ class Scheduler {
   uint64_t in_order(uint64_t turn, uint64_t count) const { return job_.reverse ? count - 1 - turn : turn; }
 
   void run_warp(int warp) {
-    Thread* lanes = &threads_[warp * job_.warp_size];
-    const int count = std::min<int>(job_.warp_size, threads_.size() - warp * job_.warp_size);
+    lanes_ = &threads_[warp * job_.warp_size];
+    lane_count_ = std::min<int>(job_.warp_size, threads_.size() - warp * job_.warp_size);
     do {
-      for (int turn = 0; turn < count && !failed_; ++turn)
-        if (Thread& lane = lanes[in_order(turn, count)]; lane.state == Thread::ready) resume(lane);
-    } while (!failed_ && release_exchange(lanes, count));
+      for (turn_ = 0; enter_next_lane();) {
+        switch_stack(&home_, running_->resume);
+        if (running_->state == Thread::done) stacks_.give(std::exchange(running_->stack, nullptr));
+      }
+    } while (!failed_ && release_exchange(lanes_, lane_count_));
   }
 
-  void resume(Thread& thread) {
-    if (!thread.stack) {
-      if (!(thread.stack = stacks_.take())) return report(thread, "has no memory for its stack", {});
-      thread.resume = new_frame(thread.stack, [] {
-        current->job_.run_thread(current->job_.kernel, current->job_.packed);
-        current->wait(Thread::done, {});
-      });
+  // Makes the warp's next ready lane the running one, all but the switch. False if there is none.
+  bool enter_next_lane() {
+    while (turn_ < lane_count_ && !failed_) {
+      Thread& thread = lanes_[in_order(turn_++, lane_count_)];
+      if (thread.state != Thread::ready) continue;
+      if (!thread.stack && !(thread.stack = stacks_.take())) {
+        report(thread, "has no memory for its stack", {});
+        return false;
+      }
+      if (!thread.resume) thread.resume = new_frame(thread.stack, run_thread);
+      running_ = &thread;
+      job_.link->thread = thread.index;
+      return true;
     }
-    running_ = &thread;
-    job_.link->thread = thread.index;
-    switch_stack(&home_, thread.resume);
-    if (thread.state == Thread::done) stacks_.give(std::exchange(thread.stack, nullptr));
+    return false;
   }
 
+  static void run_thread() {
+    current->job_.run_thread(current->job_.kernel, current->job_.packed);
+    current->running_->state = Thread::done;
+    current->running_->resume = nullptr;
+    void* never_resumed;
+    switch_stack(&never_resumed, current->home_);
+  }
+
+  // Goes straight on to the next lane. That usually waits in the same code, so the CPU predicts its returns.
   void wait(Thread::State state, Site site) {
-    running_->state = state;
-    running_->site = site;
-    switch_stack(&running_->resume, home_);
+    Thread& thread = *running_;
+    thread.state = state;
+    thread.site = site;
+    switch_stack(&thread.resume, enter_next_lane() ? running_->resume : home_);
   }
 
   int barrier(bool vote, Site site) {
@@ -157,7 +172,7 @@ class Scheduler {
   }
 
   Exchange exchange(uint64_t mask, uint64_t value, int source_lane, Site site) {
-    if (mask && !(mask >> running_id() % job_.warp_size & 1)) {
+    if (mask && !(mask >> (running_ - lanes_) & 1)) {
       if (strict_) abandon("is not in the mask of its own warp operation: does it assume a warp of 32?", site);
       mask = 0;
     }
@@ -226,7 +241,8 @@ class Scheduler {
   const bool strict_;
   void (*const before_block_)();
   std::vector<Thread> threads_;
-  Thread* running_ = nullptr;
+  Thread *running_ = nullptr, *lanes_ = nullptr;
+  int lane_count_ = 0, turn_ = 0;
   void* home_ = nullptr;
   int votes_ = 0;
   bool failed_ = false;
