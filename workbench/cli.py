@@ -104,7 +104,7 @@ def resources(source: str, targets: tuple[str, ...], instances: tuple[str, ...],
 
     try:
         result = resources(source, targets, instances=instances)
-    except BackendError as error:
+    except (BackendError, ValueError) as error:
         raise InputError(str(error)) from None
     click.echo(_json(resources=result) if as_json else result)
 

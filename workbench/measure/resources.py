@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 
 from jit_kernels import BackendError, backends
 from jit_kernels.families import NAMES
@@ -34,7 +35,7 @@ class Resources(Tabular):
     source: str
     rows: tuple[Row, ...]
     left_out: dict[str, str]
-    """The reason, for each target that has no compiler here."""
+    """The reason, for each target that has no compiler here, or for which the source does not build."""
 
     def table(self) -> Table:
         headers = ["kernel", "target", "registers", "shared B", "scratch B", "spilled B", "global loads, B"]
@@ -68,26 +69,30 @@ def resources(
         instances, defines, include_dirs, flags: as in `jk.load`.
     """
     named = [targets] if isinstance(targets, str) else list(targets)
-    toolchains, left_out = {}, {}
     try:
         recipe = (
             _family(str(source)) if source in NAMES else recipe_for(source, instances, defines, include_dirs, flags)
         )
-        for target in named or TARGETS:
-            try:
-                toolchains[target] = backends.toolchain_for(target)
-            except BackendError as error:
-                left_out[target] = str(error)
     except (OSError, ValueError) as error:
         raise InputError(str(error)) from None
     if recipe.sources[0].origin.suffix == ".metal":
         raise InputError(f"{source} is Metal, whose compiler tells none of this. Pass a CUDA or HIP source.")
-    if left_out and (named or not toolchains):
-        raise InputError(" ".join(dict.fromkeys(left_out.values())))
+
+    def compiled(target: str) -> list[Row] | BackendError:
+        try:
+            return [Row(target, *usage) for usage in backends.toolchain_for(target).usage(recipe)]
+        except BackendError as error:
+            return error
+
     with ThreadPoolExecutor(os.cpu_count()) as compilers:
-        usages = compilers.map(lambda toolchain: toolchain.usage(recipe), toolchains.values())
-        rows = tuple(Row(target, *usage) for target, found in zip(toolchains, usages, strict=True) for usage in found)
-    return Resources(os.path.basename(source), rows, left_out)  # noqa: PTH119
+        results = dict(zip(named or TARGETS, compilers.map(compiled, named or TARGETS), strict=True))
+    errors = {target: error for target, error in results.items() if isinstance(error, BackendError)}
+    if errors and (named or len(errors) == len(results)):
+        raise next(iter(errors.values()))
+    rows = tuple(row for found in results.values() if isinstance(found, list) for row in found)
+    # A compile error opens with its target; without that, targets that fail alike share one note.
+    reasons = {target: "\n".join(str(error).split("\n")[1:3]) or str(error) for target, error in errors.items()}
+    return Resources(Path(source).name, rows, reasons)
 
 
 def _family(name: str) -> Recipe:

@@ -35,9 +35,12 @@ def run_checked(
         offset, element = difference
         report = _Sandbox(signature, tensors, packed).run(runtime, job, quiet=True, watched=offset)
         report.message = (
-            f"the result depends on thread order: {element}, last written here, differs when the threads run "
-            'backwards. If that is meant, as with sums of floats by atomicAdd, launch under jk.use("emulate")'
-        ).encode()[:511]
+            report.message
+            or (
+                f"the result depends on thread order: {element}, last written here, differs when the threads run "
+                'backwards. If that is meant, as with sums of floats by atomicAdd, launch under jk.use("emulate")'
+            ).encode()[:511]
+        )
         return report
     chosen.write_back()
     return report
@@ -77,7 +80,7 @@ class _Sandbox:
         report = Report.from_buffer(mmap.mmap(-1, ctypes.sizeof(Report)))
         job.packed, job.report = bytes(self._packed), ctypes.pointer(report)
         job.regions, job.region_count = self._regions, len(self._regions)
-        job.watched, job.seconds = self._base + watched, TIME_LIMIT
+        job.watched, job.seconds = self._base + watched if watched else None, TIME_LIMIT
         if (child := runtime.jk_start_checked(ctypes.byref(job), quiet)) < 0:
             raise LaunchError("checking mode could not start a process; free some memory and try again.")
         try:

@@ -104,4 +104,4 @@ class Emulator(NativeToolchain):
         flags += ["-fno-threadsafe-statics", "-fno-exceptions"]
         if not self.check:
             return [*flags, "-O2"]
-        return [*flags, "-O1", "-gdwarf-4", "-DJK_CHECKED", "-fsanitize=thread,alignment,bounds"]
+        return [*flags, "-O1", "-gdwarf-4", "-DJK_CHECKED", "-fsanitize=thread,alignment,bounds,integer-divide-by-zero"]

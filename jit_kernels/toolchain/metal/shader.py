@@ -20,10 +20,11 @@ _MAX_TEXT = 64 << 20
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _KERNEL = re.compile(
-    r"(?:\btemplate\s*<([^;{}]*?)>\s*)?(?:\[\[[^;{}]*?\]\]\s*)*?(?:\bkernel\b|\[\[kernel\]\])\s*void\s+(\w+)\s*(?=\()"
+    r"(?:\btemplate\s*<([^;{}]*?)>\s*)?(?P<marks>(?:\[\[[^;{}]*?\]\]\s*|\bkernel\s+)+)void\s+(?P<name>\w+)\s*(?=\()"
 )
 _PARAMETER = re.compile(
-    r"\s*(?P<type>.*?)\s*(?P<kind>[*&]?)\s*(?:__restrict\w*\s+)?(?P<name>\w+)\s*(?:\[\[(?P<attribute>.*)\]\])?\s*",
+    r"\s*(?P<type>.*?)\s*(?:(?P<kind>[*&])\s*(?:(?:const|__restrict\w*)\s+)*)?\b(?P<name>\w+)"
+    r"\s*(?:\[\[(?P<attribute>.*)\]\])?\s*",
     re.DOTALL,
 )
 _SCALARS = {
@@ -89,12 +90,14 @@ def find_shaders(sources: Sequence[Source]) -> list[Shader]:
     for source in sources:
         code = strip_attributes(without_comments(source.text))
         for head in _KERNEL.finditer(code):
+            if not re.search(r"\bkernel\b", head["marks"]):
+                continue
             inside = code[head.end() + 1 : closing(code, head.end())]
             parts = (_PARAMETER.fullmatch(part) for part in split_list(inside) if part.strip())
-            slots = tuple(Slot(p["name"], p["type"], p["kind"], p["attribute"] or "") for p in parts if p)
+            slots = tuple(Slot(p["name"], p["type"], p["kind"] or "", p["attribute"] or "") for p in parts if p)
             placeholders = tuple(part.partition("=")[0].split()[-1] for part in split_list(head[1])) if head[1] else ()
-            line = code.count("\n", 0, head.start(2)) + 1
-            shaders.append(Shader(head[2], placeholders, slots, f"{source.origin}:{line}"))
+            line = code.count("\n", 0, head.start("name")) + 1
+            shaders.append(Shader(head["name"], placeholders, slots, f"{source.origin}:{line}"))
     return shaders
 
 
@@ -140,6 +143,7 @@ def _expanded(source: Source, sources: dict[str, Source], above: tuple[str, ...]
 def _parameter(slot: Slot, spelled: str) -> Parameter:
     writable = not re.search(r"\b(const|constant)\b", spelled)
     name = re.sub(r"\b(const|constant|device|volatile)\b|\b(jk|metal)::|\s", "", spelled)
+    name = re.sub(r"^unsigned(?=\w)", "u", name)
     if slot.kind == "&" and not writable:
         scalar, size = _SCALARS.get(name, ("", 0))
         return Parameter(slot.name, scalar, size, 1, pointer=False, writable=False)

@@ -95,3 +95,14 @@ __global__ void shift_left(const float* in, float* out) {
   __syncthreads();
   out[threadIdx.x] = value;
 }
+
+__global__ void divide_by_zero(const float* in, float* out) {
+  out[0] = 5 / int(in[0]);  // divide_by_zero
+}
+
+__global__ void shared_written_twice(const float* in, float* out) {
+  __shared__ float winner;
+  winner = threadIdx.x;  // shared_written_twice
+  __syncthreads();
+  out[threadIdx.x] = winner;
+}

@@ -71,3 +71,23 @@ __global__ void convert(const float* wide, T* narrowed, const T* narrow, float* 
 }
 
 __global__ void arrival(int* counter, int* order) { order[atomicAdd(counter, 1)] = blockIdx.x * blockDim.x + threadIdx.x; }
+
+__global__ void softmax_of_64(const __half2* x, __half2* y) {
+  const __half2 pair = x[threadIdx.x];
+  __half2 top = __half2half2(__hmax(__low2half(pair), __high2half(pair)));
+  for (int step = 16; step > 0; step /= 2) top = __hmax2(top, __shfl_xor_sync(kAll, top, step, 32));
+  __half2 powers = h2exp(pair - top);
+  float sum = __low2float(powers) + __high2float(powers);
+  for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(kAll, sum, step, 32);
+  y[threadIdx.x] = powers *= __float2half2_rn(1 / sum);
+}
+
+__device__ __noinline__ unsigned volume(dim3 size) { return size.x * size.y * size.z; }
+
+__global__ void bit_tricks(long long* out) {
+  const uint3 thread = threadIdx;
+  const unsigned sum = __reduce_add_sync(kAll, thread.x), largest = __reduce_max_sync(kAll, thread.x);
+  if (thread.x > 0) return;
+  const unsigned values[] = {volume(blockDim), sum, largest, __brev(6), __byte_perm(0x33221100, 0x77665544, 0x7052)};
+  for (int i = 0; i < 5; ++i) out[i] = values[i];
+}

@@ -46,6 +46,8 @@ def faults(request, lacking, host_compiler):
         ("skipped_shuffle", "divergent warp operation"),
         ("missing_barrier", rf"depends on thread order: .* reads it at .*faults.cu:{line_of('missing_barrier') + 1}\."),
         ("last_writer_wins", "depends on thread order: element 5 of `out`"),
+        ("divide_by_zero", "divides an integer by zero"),
+        ("shared_written_twice", "writes shared `winner`, so the result depends on thread order"),
         ("failed_assert", r"thread \(40, 0, 0\) .* failed assert\(threadIdx.x < 40\)"),
     ],
 )

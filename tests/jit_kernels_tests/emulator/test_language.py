@@ -79,6 +79,18 @@ def test_every_half_value_and_every_tie_converts_as_in_torch(module, dtype):
     torch.testing.assert_close((narrowed, widened), (wide.to(dtype), narrow.float()), rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_softmax_in_half_pairs_is_as_close_as_its_roundings_allow(module):
+    x, y = torch.rand(2, 64, dtype=torch.float16)
+    module.softmax_of_64[1, 32](x, y)
+    torch.testing.assert_close(y.double(), x.double().softmax(0), rtol=3 * 2**-10, atol=0)
+
+
+def test_integer_intrinsics_give_their_documented_values(module):
+    out = torch.empty(5, dtype=torch.int64)
+    module.bit_tricks[1, 32](out)
+    assert out.tolist() == [32, 496, 31, 0x6000_0000, 0x7700_5522]
+
+
 @pytest.mark.parametrize(("order", "step"), [("forward", 1), ("reverse", -1)])
 def test_order_is_that_of_lanes_warps_and_blocks(host_compiler, order, step):
     arrivals = torch.empty(140, dtype=torch.int32)

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+import jit_kernels as jk
 import workbench as wb
 from jit_kernels import families
-from workbench.errors import InputError
 from workbench.measure.resources import TARGETS
 
 from ..every_family import recipe_of
@@ -63,5 +63,12 @@ def test_a_missing_compiler_is_noted_unless_its_target_was_asked_for(cuda_compil
     monkeypatch.setattr("workbench.measure.resources.TARGETS", ["sm_90", "gfx942"])
     path = write("k.cu", USES)
     assert "Not compiled for gfx942: no hipcc was found" in str(wb.resources(path))
-    with pytest.raises(InputError, match="no hipcc was found"):
+    with pytest.raises(jk.BackendError, match="no hipcc was found"):
         wb.resources(path, "gfx942")
+
+
+def test_a_source_that_one_vendor_refuses_still_shows_the_other(cuda_compiler, hip_compiler, write, monkeypatch):
+    monkeypatch.setattr("workbench.measure.resources.TARGETS", ["sm_90", "gfx942"])
+    result = wb.resources(write("k.cu", "__global__ void k(int* x) { *x = __shfl_xor_sync(~0u, *x, 1); }"))
+    assert [row.target for row in result.rows] == ["sm_90"]
+    assert "64-bit" in result.left_out["gfx942"]

@@ -102,6 +102,13 @@ def test_a_signature_that_cannot_be_bound_is_refused_by_line(module, write, para
         jk.load(write("k.metal", f"/* a comment */\nkernel void k({parameters}) {{}}"))
 
 
+@pytest.mark.parametrize("marks", ["[[kernel, max_total_threads_per_threadgroup(8)]]", "[[kernel]] [[x(1)]]", "kernel"])
+def test_a_signature_is_read_in_any_spelling(write, marks):
+    text = f"[[visible]] void helper() {{}} {marks} void k(device float*const x, constant unsigned int &n) {{}}"
+    (found,) = shader.find_shaders(recipe_for(write("k.metal", text)).sources)
+    assert {index: str(buffer) for index, buffer in found.buffers("k").items()} == {0: "float32* x", 1: "uint32 n"}
+
+
 def test_an_error_after_an_include_keeps_its_file_and_line(module, write):
     write("a.h", "\n\n\n")
     with pytest.raises(jk.CompileError, match="missing") as caught:

@@ -21,6 +21,7 @@
 #define __constant__
 #define __grid_constant__
 #define __forceinline__ inline __attribute__((always_inline))
+#define __noinline__  // empty, since the standard library uses the word inside attributes
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 // Threads share a restricted pointer's memory, which a host compiler would never expect.
@@ -130,12 +131,32 @@ inline int __any(int vote, JK_SITE) { return __any_sync(0, vote, site); }
 inline int __all(int vote, JK_SITE) { return __all_sync(0, vote, site); }
 inline uint64_t __activemask(JK_SITE) { return __ballot(1, site); }
 inline void __syncwarp(uint64_t mask = ~uint64_t(0), JK_SITE) { __ballot_sync(mask, 0, site); }
+
+#define JK_REDUCTION(name, formula)                                                       \
+  template <typename Value>                                                               \
+  Value name(uint64_t mask, Value value, JK_SITE) {                                       \
+    const uint64_t lanes = __ballot_sync(mask, 1, site);                                  \
+    Value a = __shfl_sync(mask, value, __builtin_ctzll(lanes), warpSize, site);           \
+    for (uint64_t rest = lanes & (lanes - 1); rest; rest &= rest - 1) {                   \
+      const Value b = __shfl_sync(mask, value, __builtin_ctzll(rest), warpSize, site);    \
+      a = formula;                                                                        \
+    }                                                                                     \
+    return a;                                                                             \
+  }
+JK_REDUCTION(__reduce_add_sync, a + b)
+JK_REDUCTION(__reduce_min_sync, min(a, b))
+JK_REDUCTION(__reduce_max_sync, max(a, b))
+#undef JK_REDUCTION
 #undef JK_SITE
 
 #define JK_ATOMIC(name, next)                                                                   \
   template <typename Value>                                                                     \
   __forceinline__ Value name(Value* address, jk::emulator::Exactly<Value> operand) {            \
     return jk::emulator::update(address, [=]([[maybe_unused]] Value old) -> Value { return next; }); \
+  }                                                                                             \
+  template <typename Value>                                                                     \
+  __forceinline__ Value name##_block(Value* address, jk::emulator::Exactly<Value> operand) {    \
+    return name(address, operand);                                                              \
   }
 JK_ATOMIC(atomicAdd, old + operand)
 JK_ATOMIC(atomicSub, old - operand)

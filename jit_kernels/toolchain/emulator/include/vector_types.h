@@ -41,3 +41,8 @@ JK_VECTORS(double, double)
 #undef JK_CONSTRUCTORS
 
 using uint = unsigned;
+
+struct dim3 : uint3 {
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : uint3{x, y, z} {}
+  constexpr dim3(uint3 extents) : uint3(extents) {}
+};

@@ -88,7 +88,7 @@ class Checker {
     scheduler_.abandon(what, site);
   }
 
-  // Two plain writes may store the same value, so they are left to the comparison of both orders.
+  // Two plain writes may store the same value, so they are a fault only once the two orders have differed.
   void check_race(const SharedVariable& variable, const char* address, size_t size, Access kind, Site site) {
     std::vector<History>& histories = histories_[&variable];
     histories.resize(variable.size);
@@ -98,7 +98,7 @@ class Checker {
         const bool same_warp = earlier->thread / job_.warp_size == now.thread / job_.warp_size;
         const bool ordered = earlier->barriers != now.barriers || earlier->thread == now.thread ||
                              (same_warp && earlier->exchanges != now.exchanges);
-        if (ordered || earlier->kind == kind) continue;
+        if (ordered || (earlier->kind == kind && !(kind == Access::write && job_.watched))) continue;
         char what[300];
         snprintf(what, sizeof what,
                  "%s %s, so the result depends on thread order: with no barrier between them, thread %d %s it at",

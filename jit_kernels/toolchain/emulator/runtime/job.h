@@ -32,7 +32,7 @@ struct Job {
   // For checking mode alone:
   const Region* regions;
   int region_count;
-  const char* watched;  // the report gets the last write to this byte
+  const char* watched;  // if set, a byte that differed between the orders: the report gets its last write
   unsigned seconds;
 };
 

@@ -12,9 +12,8 @@ using namespace jk::emulator;
 namespace {
 
 void report_signal(int number) {
-  const char* what = number == SIGALRM  ? "was still running at the time limit"
-                     : number == SIGFPE ? "divides an integer by zero, at or soon after this line"
-                                        : "crashed, as by overflowing its stack, at or soon after this line";
+  const char* what = number == SIGALRM ? "was still running at the time limit"
+                                       : "crashed, as by overflowing its stack, at or soon after this line";
   Scheduler::current->report(Scheduler::current->running(), what, Checker::current->last_site);
   _exit(0);
 }

@@ -173,7 +173,7 @@ class Scheduler {
 
   Exchange exchange(uint64_t mask, uint64_t value, int source_lane, Site site) {
     if (mask && !(mask >> (running_ - lanes_) & 1)) {
-      if (strict_) abandon("is not in the mask of its own warp operation: does it assume a warp of 32?", site);
+      if (strict_) abandon("is not in the mask of its own warp operation, which seems to assume a warp of 32", site);
       mask = 0;
     }
     running_->mask = mask;

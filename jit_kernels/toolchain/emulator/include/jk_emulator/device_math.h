@@ -34,6 +34,21 @@ inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __ffsll(long long x) { return __builtin_ffsll(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+inline int __mulhi(int a, int b) { return int64_t(a) * b >> 32; }
+
+inline unsigned __brev(unsigned x) {
+  unsigned reversed = 0;
+  for (int bit = 0; bit < 32; ++bit) reversed |= (x >> bit & 1) << (31 - bit);
+  return reversed;
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
+}
 
 // Macros, because C libraries declare functions of their own under several of these names.
 #define rsqrtf(x) (1.0f / sqrtf(x))
@@ -41,6 +56,9 @@ inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 #define __expf(x) expf(x)
 #define __logf(x) logf(x)
 #define __log2f(x) log2f(x)
+#define __exp10f(x) powf(10, x)
+#define __tanf(x) tanf(x)
+#define __tanhf(x) tanhf(x)
 #define __sinf(x) sinf(x)
 #define __cosf(x) cosf(x)
 #define __powf(x, y) powf(x, y)
@@ -51,6 +69,14 @@ inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline float __frcp_rn(float x) { return 1 / x; }
+inline float __fsqrt_rn(float x) { return sqrtf(x); }
+inline float __frsqrt_rn(float x) { return 1 / sqrt(double(x)); }
+inline float normcdff(float x) { return erfc(-x / sqrt(2.0)) / 2; }
+inline float __int2float_rn(int x) { return x; }
+inline float __uint2float_rn(unsigned x) { return x; }
+inline int __float2int_rz(float x) { return int(x); }
+inline int __float2int_rd(float x) { return int(floorf(x)); }
+inline int __float2int_ru(float x) { return int(ceilf(x)); }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline int __float2int_rn(float x) { return int(nearbyintf(x)); }
 

@@ -49,6 +49,9 @@ JK_HOOK void __ubsan_handle_type_mismatch_v1(void*, void*) {
 JK_HOOK void __ubsan_handle_out_of_bounds(void*, void*) {
   jk::emulator::link.fail("indexes an array out of bounds", {nullptr, 0, __builtin_return_address(0)});
 }
+JK_HOOK void __ubsan_handle_divrem_overflow(void*, void*, void*) {
+  jk::emulator::link.fail("divides an integer by zero", {nullptr, 0, __builtin_return_address(0)});
+}
 
 #undef JK_ACCESS_HOOKS
 #undef JK_REPORT

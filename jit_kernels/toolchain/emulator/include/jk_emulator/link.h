@@ -4,11 +4,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "../vector_types.h"
+
 namespace jk::emulator {
 
-struct Index3 {
-  unsigned x, y, z;
-};
+using Index3 = uint3;
 
 // A place in the source: a line where the compiler can tell us, and otherwise an address in the code.
 struct Site {
