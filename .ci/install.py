@@ -17,16 +17,23 @@ def install(extras: str) -> int:
     stamp = Path(sys.prefix, f".kernel-workbench-{extras}")
     if stamp.is_file() and stamp.read_text() == wanted and installed("kernel-workbench"):
         return 0
-    with tempfile.TemporaryDirectory() as folder:
-        # Without these pins, a new torchvision would bring its own torch in place of a ROCm or conda build.
-        pins = Path(folder, "pins.txt")
-        pins.write_text("".join(f"{name}=={version}\n" for name, version in installed("torch", "torchvision").items()))
-        command = [*installer(), "--constraint", str(pins), "--editable", f".[{extras}{compiler()}]"]
-        status = subprocess.run(command, cwd=ROOT, check=False).returncode
+    # The compiler comes second. In one go, pip would take the newest and then look for a torch to suit it.
+    status = add(extras.removesuffix(",nvcc"))
+    if status == 0 and (extras.endswith(",nvcc") or card_lacks_compiler()):
+        status = add("nvcc")
     if status == 0:
         with suppress(OSError):
             stamp.write_text(wanted)
     return status
+
+
+def add(extras: str) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        # Without these pins, a new torchvision would bring its own torch in place of a ROCm or conda build.
+        pins, kept = Path(folder, "pins.txt"), installed("torch", "torchvision")
+        pins.write_text("".join(f"{name}=={version}\n" for name, version in kept.items()))
+        command = [*installer(), "--constraint", str(pins), "--editable", f".[{extras}]"]
+        return subprocess.run(command, cwd=ROOT, check=False).returncode
 
 
 def installer() -> list[str]:
@@ -37,11 +44,10 @@ def installer() -> list[str]:
     return [sys.executable, "-m", "pip", "install"]
 
 
-def compiler() -> str:
-    """The extra with NVIDIA's compiler, for a card that has none and a torch that those wheels suit."""
-    versions = installed("torch", "cuda-toolkit")
-    suits = "torch" not in versions or int(versions.get("cuda-toolkit", "0").partition(".")[0]) >= 13
-    return ",nvcc" if suits and shutil.which("nvidia-smi") and not shutil.which("nvcc") else ""
+def card_lacks_compiler() -> bool:
+    """NVIDIA's compiler wheels suit a torch that has brought those of CUDA 13 or later."""
+    suits = int(installed("cuda-toolkit").get("cuda-toolkit", "0").partition(".")[0]) >= 13
+    return suits and bool(shutil.which("nvidia-smi")) and not shutil.which("nvcc")
 
 
 def installed(*names: str) -> dict[str, str]:
