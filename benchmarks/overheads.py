@@ -1,0 +1,63 @@
+"""What `workbench bench` does not time: a build, a cached load, a call's cost on the host, and the emulator."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import jit_kernels as jk
+
+ROW_SUMS = Path(__file__).parents[1] / "tests" / "jit_kernels_tests" / "emulator" / "language.cu"
+FIRST_IMPORT = """
+import time, torch
+torch.zeros(1, device="cuda")
+began = time.perf_counter()
+from jit_kernels import window_partition
+print(time.perf_counter() - began)
+"""
+
+
+def seconds(call: Callable[[], object], number: int = 1, repeat: int = 3) -> float:
+    return statistics.median(timeit.repeat(call, number=number, repeat=repeat)) / number
+
+
+def first_imports() -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "JIT_KERNELS_CACHE": cache}
+        command = [sys.executable, "-c", FIRST_IMPORT]
+        cold, *cached = (float(subprocess.check_output(command, env=environment)) for _ in range(4))
+    print(f"first import of a family: {cold:.1f} s cold, {statistics.median(cached) * 1e3:.0f} ms cached")
+
+
+def host_costs() -> None:
+    x = torch.randn(1, 14, 14, 8, device="cuda")
+    windows = jk.window_partition(x, 7, 3)
+    calls = {
+        "window_partition": lambda: jk.window_partition(x, 7, 3),
+        "window_merge": lambda: jk.window_merge(windows, (14, 14), (3, 3)),
+        "torch.neg": lambda: torch.neg(x),
+    }
+    for name, call in calls.items():
+        print(f"{name}: {seconds(call, number=200, repeat=15) * 1e6:.1f} µs a call")
+
+
+def emulator() -> None:
+    for check, rows, width in [(False, 16384, 256), (False, 4096, 1024), (False, 1024, 4096), (True, 1024, 1024)]:
+        x, sums = torch.randn(rows, width), torch.empty(rows)
+        with jk.use("emulate", check=check):
+            took = seconds(partial(jk.load(ROW_SUMS).row_sums[rows, 256], x, sums, width))
+        print(f"emulator, check={check}, rows of {width}: {x.numel() / took / 1e6:.1f} million elements a second")
+
+
+if __name__ == "__main__":
+    if torch.cuda.is_available():
+        first_imports()
+        host_costs()
+    emulator()
