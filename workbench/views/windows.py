@@ -85,7 +85,7 @@ def window_explorer() -> widgets.VBox:
 @picture
 def fault_maps(faults: Sequence["MergeFault"]) -> Figure:
     """The last image of each batch, coloured by what its pixels read."""
-    figure = Figure((9, 3.1))
+    figure = Figure((9, 3.5))
     panels = figure.subplots(1, len(faults), squeeze=False)[0]
     side = max(max(fault.size) for fault in faults)
     colours = ListedColormap(["#e4e7eb", "#f2b134", WARNING])

@@ -57,7 +57,7 @@ inline int lane() {
 
 // `offset` is the source's place in the lane's own group of `width`. One outside it yields the lane's value.
 template <typename Value>
-Value shuffle(uint64_t mask, Value value, int offset, int width, Site site) {
+Value shuffle(uint64_t mask, Value value, int offset, int width, const Site& site) {
   static_assert(sizeof(Value) <= 8, "a shuffle moves at most 8 bytes");
   uint64_t bits = 0;
   memcpy(&bits, &value, sizeof value);
@@ -89,7 +89,7 @@ static constexpr const jk::emulator::Index3 &threadIdx = jk::emulator::link.thre
                                             &gridDim = jk::emulator::link.grid_size;
 static constexpr const int& warpSize = jk::emulator::link.warp_size;
 
-#define JK_SITE jk::emulator::Site site = {__builtin_FILE(), __builtin_LINE()}
+#define JK_SITE const jk::emulator::Site& site = {__builtin_FILE(), __builtin_LINE()}
 
 inline int __syncthreads_count(int vote, JK_SITE) { return jk::emulator::link.barrier(vote, site); }
 inline int __syncthreads_or(int vote, JK_SITE) { return __syncthreads_count(vote, site) != 0; }

@@ -46,7 +46,7 @@ struct Thread {
   Index3 index;
   char* stack;  // its top; null unless the thread has begun and not ended
   void* resume;
-  Site site;  // where it waits
+  const Site* site;  // where it waits
   uint64_t mask, value;
   int source_lane;
   Exchange result;
@@ -62,8 +62,8 @@ class Scheduler {
     link.block_size = job.block;
     link.grid_size = job.grid;
     link.warp_size = job.warp_size;
-    link.barrier = [](bool vote, Site site) { return current->barrier(vote, site); };
-    link.exchange = [](uint64_t mask, uint64_t value, int lane, Site site) {
+    link.barrier = [](bool vote, const Site& site) { return current->barrier(vote, site); };
+    link.exchange = [](uint64_t mask, uint64_t value, int lane, const Site& site) {
       return current->exchange(mask, value, lane, site);
     };
     link.fail = [](const char* what, Site site) { current->abandon(what, site); };
@@ -158,20 +158,20 @@ class Scheduler {
   }
 
   // Goes straight on to the next lane. That usually waits in the same code, so the CPU predicts its returns.
-  void wait(Thread::State state, Site site) {
+  void wait(Thread::State state, const Site& site) {
     Thread& thread = *running_;
     thread.state = state;
-    thread.site = site;
+    thread.site = &site;
     switch_stack(&thread.resume, enter_next_lane() ? running_->resume : home_);
   }
 
-  int barrier(bool vote, Site site) {
+  int barrier(bool vote, const Site& site) {
     running_->value = vote;
     wait(Thread::at_barrier, site);
     return votes_;
   }
 
-  Exchange exchange(uint64_t mask, uint64_t value, int source_lane, Site site) {
+  Exchange exchange(uint64_t mask, uint64_t value, int source_lane, const Site& site) {
     if (mask && !(mask >> (running_ - lanes_) & 1)) {
       if (strict_) abandon("is not in the mask of its own warp operation, which seems to assume a warp of 32", site);
       mask = 0;
@@ -192,7 +192,7 @@ class Scheduler {
       for (int lane = 0; lane < count; ++lane) {
         const Thread& other = lanes[lane];
         const bool meets = other.state == Thread::at_exchange && other.mask == leader->mask &&
-                           (leader->mask || same(other.site, leader->site));
+                           (leader->mask || same(*other.site, *leader->site));
         group |= uint64_t(meets) << lane;
         ballot |= uint64_t(meets && other.value) << lane;
         alive |= uint64_t(other.state != Thread::done) << lane;
@@ -205,13 +205,13 @@ class Scheduler {
         if (!(group >> lane & 1)) continue;
         // What a GPU reads from a lane that takes no part is undefined. All ones is NaN in every float.
         const int source = lanes[lane].source_lane;
-        lanes[lane].result = {group >> source & 1 ? lanes[source].value : ~uint64_t(0), ballot, group};
+        lanes[lane].result = {group >> source & 1 ? lanes[source].value : ~uint64_t(0), ballot};
         lanes[lane].state = Thread::ready;
       }
       ++exchanges_passed_;
       return true;
     }
-    if (stuck) report(*stuck, "waits at a divergent warp operation: lanes in its mask never come", stuck->site);
+    if (stuck) report(*stuck, "waits at a divergent warp operation: lanes in its mask never come", *stuck->site);
     return false;
   }
 
@@ -224,9 +224,9 @@ class Scheduler {
     votes_ = 0;
     for (Thread& thread : threads_) {
       if (thread.state == Thread::done) {
-        if (strict_) report(thread, "ends without reaching this divergent barrier, where others wait", first->site);
-      } else if (strict_ && !same(thread.site, first->site)) {
-        report(thread, "waits at this divergent barrier, while others wait at", thread.site, first->site);
+        if (strict_) report(thread, "ends without reaching this divergent barrier, where others wait", *first->site);
+      } else if (strict_ && !same(*thread.site, *first->site)) {
+        report(thread, "waits at this divergent barrier, while others wait at", *thread.site, *first->site);
       } else {
         thread.state = Thread::ready;
         votes_ += thread.value;

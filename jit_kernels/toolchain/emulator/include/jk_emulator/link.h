@@ -23,7 +23,6 @@ enum class Access { read, write, atomic };
 struct Exchange {
   uint64_t value;   // that of the lane it asked for
   uint64_t ballot;  // the lanes whose value was not zero
-  uint64_t lanes;   // those that took part
 };
 
 constexpr size_t kMaxDynamicShared = 227 << 10;  // an H100's
@@ -41,8 +40,9 @@ struct SharedVariable {
 struct Link {
   Index3 thread, block, block_size, grid_size;
   int warp_size;
-  int (*barrier)(bool vote, Site site);  // returns the number of votes
-  Exchange (*exchange)(uint64_t mask, uint64_t value, int source_lane, Site site);  // mask 0: whoever comes
+  int (*barrier)(bool vote, const Site& site);  // returns the number of votes
+  // A mask of 0 stands for whichever lanes come.
+  Exchange (*exchange)(uint64_t mask, uint64_t value, int source_lane, const Site& site);
   void (*access)(const void* address, size_t size, Access kind, const void* code);
   void (*fail)(const char* what, Site site);
   SharedVariable* shared;
