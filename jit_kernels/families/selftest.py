@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jit_kernels.errors import BackendError, LaunchError
 from jit_kernels.toolchain.interface import Toolchain
 
 __all__: list[str] = []
@@ -36,7 +35,7 @@ def selftest(family: str, toolchain: Toolchain) -> Outcome:
         try:
             for trial in trials(toolchain, device):
                 verdicts[trial.kernel] = verdicts.get(trial.kernel) or _fault(trial)
-        except (BackendError, LaunchError) as error:
+        except RuntimeError as error:  # ours, or torch's on seeing the device fail
             verdicts["stopped"] = str(error)
         passed = [kernel for kernel, fault in verdicts.items() if not fault]
         return Outcome(passed, [f"{kernel}: {fault}" for kernel, fault in verdicts.items() if fault])

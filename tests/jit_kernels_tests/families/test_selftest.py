@@ -64,3 +64,11 @@ def test_a_failure_is_said_and_the_reference_runs(unseen_gpu, monkeypatch):
     assert window.toolchain("auto", torch.device("cuda")) is None
     with pytest.raises(jk.BackendError, match="failed their self-test"):
         window.toolchain("emulate", torch.device("cpu"))
+
+
+def test_a_device_error_is_a_fault_and_no_traceback(host_compiler, monkeypatch):
+    def crash(*_):
+        raise RuntimeError("HIP error: invalid device function")
+
+    monkeypatch.setattr(Prepared, "__call__", crash)
+    assert selftest("window", backends.toolchain("emulate")) == ([], ["stopped: HIP error: invalid device function"])
