@@ -11,6 +11,17 @@ from jit_kernels.errors import BackendError, CompileError, FallbackWarning, Laun
 
 if TYPE_CHECKING:
     from jit_kernels.backends import use
+    from jit_kernels.families.adaln.ops import adaln, rms_adaln
+    from jit_kernels.families.rope.comfy import (
+        rms_rope,
+        rms_rope1,
+        rms_rope1_,
+        rms_rope_,
+        rms_rope_split_half,
+        rms_rope_split_half1,
+        rms_rope_split_half1_,
+        rms_rope_split_half_,
+    )
     from jit_kernels.families.window.microsoft import WindowProcess, WindowProcessReverse
     from jit_kernels.families.window.ops import window_merge, window_partition
     from jit_kernels.toolchain.launcher import load
@@ -22,7 +33,17 @@ __all__ = [
     "LaunchError",
     "WindowProcess",
     "WindowProcessReverse",
+    "adaln",
     "load",
+    "rms_adaln",
+    "rms_rope",
+    "rms_rope1",
+    "rms_rope1_",
+    "rms_rope_",
+    "rms_rope_split_half",
+    "rms_rope_split_half1",
+    "rms_rope_split_half1_",
+    "rms_rope_split_half_",
     "use",
     "window_merge",
     "window_partition",
@@ -33,6 +54,8 @@ _HOMES = {
     "toolchain.launcher": ("load",),
     "families.window.ops": ("window_merge", "window_partition"),
     "families.window.microsoft": ("WindowProcess", "WindowProcessReverse"),
+    "families.adaln.ops": ("adaln", "rms_adaln"),
+    "families.rope.comfy": tuple(name for name in __all__ if name.startswith("rms_rope")),
 }
 
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from importlib.util import find_spec
 from textwrap import fill
 
@@ -97,7 +96,7 @@ def _family(name: str) -> str:
     if (backend := backends.gpu_at_hand()) is None:
         return 'run on the PyTorch reference, or under jk.use("emulate")'
     device = torch.device(backends.toolchain(backend).device_type)
-    return f"built by {import_module(f'jit_kernels.families.{name}.plan').FAMILY.toolchain(backend, device)}"
+    return f"built by {families.family_called(name).toolchain(backend, device)}"
 
 
 def _extra(extra: str) -> str:

@@ -72,13 +72,22 @@ def unwatched(*tensors: Tensor) -> bool:
     )
 
 
-def needs_plain_torch(op: str, choice: str) -> bool:
-    """Whether torch.func or forward-mode AD is at work. Under them a custom op would lose its derivative."""
-    if torch.compiler.is_compiling() or not _transforming():
+def needs_plain_torch(op: str, choice: str, *numbers: Tensor) -> bool:
+    """Whether one of the tensors computed on is float64, or torch.func or forward-mode AD is at work.
+
+    The kernels would lose the precision of the first, and a custom op the derivative of the others.
+    """
+    compiling = torch.compiler.is_compiling()
+    if torch.float64 in [tensor.dtype for tensor in numbers]:
+        cause = "float64 tensors"
+    elif not compiling and _transforming():
+        cause = "torch.func and forward-mode AD"
+    else:
         return False
     if choice not in (backends.AUTO, backends.REFERENCE):
-        raise BackendError(f'{op}: torch.func and forward-mode AD need the reference, not jk.use("{choice}").')
-    backends.note(backends.REFERENCE)
+        raise BackendError(f'{op}: {cause} need the reference, not jk.use("{choice.split()[0]}").')
+    if not compiling:
+        backends.note(backends.REFERENCE)
     return True
 
 

@@ -26,6 +26,17 @@ class Outcome(NamedTuple):
     faults: list[str]
 
 
+def noise(shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> Tensor:
+    """Normal values on the CPU, which leave the user's random state alone."""
+    random = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=random, dtype=torch.float32, device="cpu").to(dtype)
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """Room for a rounding that falls the other way, or in fp32 for a sum in another order."""
+    return torch.finfo(dtype).eps * (16 if dtype == torch.float32 else 2)
+
+
 def selftest(family: str, toolchain: Toolchain) -> Outcome:
     trials = import_module(f"{__package__}.{family}.trials").trials
     device = torch.empty(0, device=toolchain.device_type).device  # the current one, with its index

@@ -19,8 +19,21 @@ template <typename Value>
 using Uniform = constant Value&;  // part of a kernel's arguments
 template <typename Value>
 using Local = thread Value&;
+template <typename Value>
+using Shared = threadgroup Value*;
+
+JK_CONSTANT uint32_t kLanes = 32;
+
+template <typename To, typename From>
+JK_INLINE To same_bits(From from) {
+  return as_type<To>(from);
+}
 
 JK_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return metal::mulhi(a, b); }
+JK_INLINE float rsqrt_of(float x) { return metal::precise::rsqrt(x); }
+JK_INLINE void barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }
+JK_INLINE uint32_t shuffle(uint32_t word, uint32_t lane) { return metal::simd_shuffle(word, ushort(lane)); }
+JK_INLINE float shuffle_xor(float x, uint32_t distance) { return metal::simd_shuffle_xor(x, ushort(distance)); }
 
 }  // namespace jk
 
@@ -28,6 +41,7 @@ JK_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return metal::mulhi(a,
 
 #include <cuda_runtime.h>
 #include <stdint.h>
+#include <string.h>
 
 #define JK_INLINE __device__ __forceinline__
 #define JK_CONSTANT constexpr
@@ -40,8 +54,31 @@ template <typename Value>
 using Uniform = const Value&;
 template <typename Value>
 using Local = Value&;
+template <typename Value>
+using Shared = Value*;
+
+// Shuffles stay within aligned groups of so many threads, all of which take part. A warp of 64 is two groups.
+JK_CONSTANT uint32_t kLanes = 32;
+
+template <typename To, typename From>
+JK_INLINE To same_bits(From from) {
+  static_assert(sizeof(To) == sizeof(From), "the two types differ in size");
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
 
 JK_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return __umulhi(a, b); }
+JK_INLINE float rsqrt_of(float x) { return rsqrtf(x); }
+JK_INLINE void barrier() { __syncthreads(); }
+
+#ifdef __NVCC__
+JK_INLINE uint32_t shuffle(uint32_t word, uint32_t lane) { return __shfl_sync(~0u, word, lane); }
+JK_INLINE float shuffle_xor(float x, uint32_t distance) { return __shfl_xor_sync(~0u, x, distance); }
+#else
+JK_INLINE uint32_t shuffle(uint32_t word, uint32_t lane) { return __shfl(word, lane, kLanes); }
+JK_INLINE float shuffle_xor(float x, uint32_t distance) { return __shfl_xor(x, distance, kLanes); }
+#endif
 
 }  // namespace jk
 

@@ -1,5 +1,6 @@
 """What CUDA and HIP share: torch calls both devices "cuda", and `entry.h` launches on both."""
 
+import ctypes
 import struct
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -29,6 +30,11 @@ class GpuToolchain(NativeToolchain):
         """Needs the compiler alone: no GPU, and no torch built for one."""
         _, _, rows = self._fetch("usage", recipe, self.compile_device_code)[1]
         return [Usage._make([*row[:-1], tuple(row[-1])]) for row in rows]
+
+    def open(self, path: Path) -> ctypes.CDLL:
+        library = super().open(path)
+        library.jk_launch.restype = ctypes.c_char_p
+        return library
 
     def launch(
         self, entry: Entry, shape: Shape, device: torch.device, _: Sequence[torch.Tensor], packed: bytes

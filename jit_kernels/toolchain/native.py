@@ -73,10 +73,7 @@ class NativeToolchain(ABC):
 
     def build(self, recipe: Recipe) -> Library:
         path, (names, found, _) = self._fetch("library", recipe, lambda *job: (self.compile(*job), None))
-        library = ctypes.CDLL(str(path))
-        library.jk_parameters.restype = ctypes.POINTER(_Parameter)
-        if self.device_type != "cpu":
-            library.jk_launch.restype = ctypes.c_char_p
+        library = self.open(path)
         declarations = [Declaration(*kernel) for kernel in found]
         labels = {kernel.name: kernel.parameters for kernel in declarations}
         functions = {}
@@ -84,6 +81,11 @@ class NativeToolchain(ABC):
             signature = Signature(name, _parameters(library, number, labels.get(name.partition("<")[0], ())))
             functions[name] = Function(signature, partial(self.launch, Entry(library, number, signature)))
         return Library(path, declarations, functions)
+
+    def open(self, path: Path) -> ctypes.CDLL:
+        library = ctypes.CDLL(str(path))
+        library.jk_parameters.restype = ctypes.POINTER(_Parameter)
+        return library
 
     def _fetch(
         self, what: str, recipe: Recipe, finish: Callable[[Path, Sequence[str]], tuple[Path, Any]]

@@ -1,8 +1,4 @@
-from importlib import import_module
-
-
-def family_called(name):
-    return import_module(f"jit_kernels.families.{name}.plan").FAMILY
+from jit_kernels.families import family_called
 
 
 def recipe_of(name, suffix=".cu"):

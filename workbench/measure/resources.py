@@ -4,11 +4,10 @@ import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 
 from jit_kernels import BackendError, backends
-from jit_kernels.families import NAMES
+from jit_kernels.families import NAMES, family_called
 from jit_kernels.toolchain.interface import Recipe
 from jit_kernels.toolchain.recipes import recipe_for
 from workbench.errors import InputError
@@ -96,5 +95,4 @@ def resources(
 
 
 def _family(name: str) -> Recipe:
-    recipe: Recipe = import_module(f"jit_kernels.families.{name}.plan").FAMILY.kernels._recipes[".cu"]
-    return recipe
+    return family_called(name).kernels._recipes[".cu"]

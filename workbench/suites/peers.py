@@ -1,6 +1,8 @@
 """The candidates that every suite measures ours against."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ import torch
 from workbench.measure.machine import default_device
 
 __all__ = ["can_compile", "peers"]
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def can_compile() -> bool:
@@ -23,3 +27,14 @@ def peers(eager: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
         return {"eager": eager}
     torch.compiler.reset()  # past eight shapes of one function, torch.compile would give up
     return {"eager": eager, "torch.compile": torch.compile(eager, dynamic=False)}
+
+
+def comfy_kitchen(op: str, inputs: Sequence[torch.Tensor]) -> dict[str, Callable[..., Any]]:
+    """Its function of that name, on a GPU where it is installed. It falls back silently, so the name tells."""
+    if default_device().type != "cuda" or find_spec("comfy_kitchen") is None:
+        return {}
+    import comfy_kitchen
+
+    function = getattr(comfy_kitchen, op)
+    backend = comfy_kitchen.registry.get_capable_backend(op, inspect.signature(function).bind(*inputs).arguments)
+    return {"comfy-kitchen" if backend in ("cuda", "hip") else f"comfy-kitchen ({backend})": function}

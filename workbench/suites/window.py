@@ -11,13 +11,12 @@ from jit_kernels.families.window import reference
 from workbench.measure.benchmark import bench
 from workbench.measure.machine import default_device
 from workbench.measure.timings import Benchmark
-from workbench.suites.peers import peers
+from workbench.suites.peers import DTYPES, peers
 
 __all__ = ["benchmarks"]
 
 STAGES = ((56, 96), (28, 192), (14, 384))  # side of the map, channels
 WINDOW, SHIFT = (7, 7), (3, 3)
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def benchmarks(batch: int | None = None) -> Iterator[Benchmark]:

@@ -31,7 +31,7 @@ _SCALARS = {
     "bool": ("bool", 1), "char": ("int8", 1), "uchar": ("uint8", 1), "short": ("int16", 2), "ushort": ("uint16", 2),
     "int": ("int32", 4), "uint": ("uint32", 4), "unsigned": ("uint32", 4), "long": ("int64", 8), "ulong": ("uint64", 8),
     "size_t": ("uint64", 8), "half": ("float16", 2), "bfloat": ("bfloat16", 2), "bfloat16": ("bfloat16", 2),
-    "float": ("float32", 4),
+    "float16": ("float16", 2), "float": ("float32", 4),
     **{f"{sign}int{bits}_t": (f"{sign}int{bits}", bits // 8) for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }  # fmt: skip
 

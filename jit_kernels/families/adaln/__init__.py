@@ -1,0 +1,3 @@
+"""Adaptive layer norm: a weightless norm, a scale and a shift in one pass over memory."""
+
+__all__: list[str] = []

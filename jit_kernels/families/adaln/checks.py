@@ -1,0 +1,30 @@
+"""Which arguments adaLN takes."""
+
+import math
+
+from torch import Tensor
+
+from jit_kernels.families.operands import Operand, require_floats
+from jit_kernels.families.rows import LIMIT
+
+__all__: list[str] = []
+
+
+def name_of(centred: bool) -> str:
+    return "adaln" if centred else "rms_adaln"
+
+
+def check(x: Tensor | Operand, scale: Tensor | Operand, shift: Tensor | Operand, centred: bool) -> None:
+    op, shape = name_of(centred), tuple(x.shape)
+    require_floats(op, x=x, scale=scale, shift=shift)
+    if not shape:
+        raise ValueError(f"{op}: x is a single number, with no last axis to normalise.")
+    if shape[-1] > LIMIT or math.prod(shape[:-1]) > LIMIT:
+        raise ValueError(f"{op}: x is {shape}, past the limit of {LIMIT} rows, and as many numbers a row. Split it.")
+    for name, operand in (("scale", scale), ("shift", shift)):
+        aligned = zip(reversed(operand.shape), reversed(shape), strict=False)
+        if len(operand.shape) > len(shape) or any(size != 1 and size != whole for size, whole in aligned):
+            raise ValueError(
+                f"{op}: {name} is {tuple(operand.shape)}, which does not broadcast to x's {shape}. "
+                f"For one row a sample of a (B, N, D) input, pass {name}[:, None]."
+            )

@@ -1,0 +1,92 @@
+"""Which arguments the RoPE functions take."""
+
+from collections.abc import Sequence
+from itertools import combinations, product
+from numbers import Integral
+from typing import Any
+
+from torch import SymInt, Tensor
+
+from jit_kernels.families.operands import Operand, require_floats
+from jit_kernels.families.overlap import overlaps, overlaps_itself
+from jit_kernels.families.rows import LIMIT
+
+__all__: list[str] = []
+
+NAMES = {1: ("x", "freqs_cis", "scale"), 2: ("q", "k", "freqs_cis", "q_scale", "k_scale")}
+"""Of the tensors among the arguments, by the number of inputs. Every function here takes them in this order."""
+
+
+def name_of(inputs: int, split: bool, in_place: bool = False) -> str:
+    return f"rms_rope{'_split_half' if split else ''}{'1' if inputs == 1 else ''}{'_' if in_place else ''}"
+
+
+def rot_dim_from(op: str, given: Any) -> Any:
+    if type(given) is int or isinstance(given, SymInt):
+        return given
+    if not isinstance(given, Integral):
+        raise TypeError(f"{op}: rot_dim must be an int, not {type(given).__name__}.")
+    return int(given)
+
+
+def check(operands: Sequence[Tensor | Operand], split: bool, rot_dim: int, in_place: bool = False) -> None:
+    count = len(operands) // 2
+    op, names = name_of(count, split, in_place), NAMES[count]
+    require_floats(op, **dict(zip(names, operands, strict=True)))
+    matrices = tuple(operands[count].shape)
+    for side in range(count):
+        name, shape = names[side], tuple(operands[side].shape)
+        if len(shape) != 4:
+            raise ValueError(
+                f"{op}: {name} is {shape}, but needs four axes: batch, heads and tokens in either order, and dim."
+            )
+        if shape[3] > LIMIT or shape[0] * shape[1] * shape[2] > LIMIT // 2:
+            raise ValueError(f"{op}: {name} is {shape}, past the limit of {LIMIT // 2} heads in all. Split it.")
+        if (weight := tuple(operands[count + 1 + side].shape)) != shape[3:]:
+            raise ValueError(f"{op}: {names[count + 1 + side]} is {weight}, but {name}'s heads need ({shape[3]},).")
+        _check_matrices(op, matrices, name, shape, split, rot_dim)
+
+
+def _check_matrices(
+    op: str, matrices: tuple[int, ...], name: str, shape: tuple[int, ...], split: bool, rot_dim: int
+) -> None:
+    rotated = rot_dim or shape[3]
+    if rot_dim and not (0 < rot_dim <= shape[3] and rot_dim % 2 == 0):
+        raise ValueError(f"{op}: rot_dim is {rot_dim}; give an even number up to {name}'s {shape[3]}, or 0 for all.")
+    if rotated % 2:
+        raise ValueError(f"{op}: {name} is {shape}, and a head of {rotated} numbers cannot be cut into pairs.")
+    if len(matrices) != 6 or matrices[3:] != (rotated // 2, 2, 2):
+        raise ValueError(
+            f"{op}: freqs_cis is {matrices}, but turning {rotated} numbers a head takes (1 or batch, 1, tokens, "
+            f"{rotated // 2}, 2, 2), or the same with the tokens second if {name} has them there."
+        )
+    if matrices[0] != 1 and matrices[0] != shape[0]:
+        raise ValueError(f"{op}: freqs_cis has a batch of {matrices[0]} but {name} has {shape[0]} ({name} is {shape}).")
+    for axis, reading in ((1, "tokens, heads"), (2, "heads, tokens")):
+        trimmed = axis == 2 and not split and matrices[2] > shape[2] != 1
+        if matrices[axis] != 1 and matrices[axis] != shape[axis] and not trimmed:
+            raise ValueError(
+                f"{op}: freqs_cis covers {matrices[axis]} positions but {name} has {shape[axis]} "
+                f"({name} is {shape}, read as batch, {reading}, dim)."
+            )
+
+
+def refuse_gradients(op: str, tensors: Sequence[Tensor]) -> None:
+    for name, tensor in zip(NAMES[len(tensors) // 2], tensors, strict=True):
+        if tensor.requires_grad:
+            raise RuntimeError(
+                f"{op}: {name} requires grad, and the in-place forms have no backward. Call {op[:-1]} to train, or "
+                "run under torch.no_grad()."
+            )
+
+
+def refuse_overlap(op: str, tensors: Sequence[Tensor]) -> None:
+    """No element that is written may be anything else as well."""
+    count = len(tensors) // 2
+    names = NAMES[count]
+    for side in range(count):
+        if overlaps_itself(tensors[side]):
+            raise ValueError(f"{op}: {names[side]} overlaps itself, as an expanded tensor does. Call {op[:-1]}.")
+    for written, other in (*combinations(range(count), 2), *product(range(count), range(count, len(tensors)))):
+        if overlaps(tensors[written], tensors[other]):
+            raise ValueError(f"{op}: {names[written]} and {names[other]} overlap in memory. Call {op[:-1]}.")

@@ -1,0 +1,181 @@
+"""RoPE as torch ops, with autograd. Each takes one input, or q and k."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jit_kernels import backends
+from jit_kernels.families.dispatch import define_op, needs_plain_torch, unwatched
+from jit_kernels.families.operands import epsilon_from, require_tensors
+from jit_kernels.families.rope import launch, reference
+from jit_kernels.families.rope.checks import NAMES, check, name_of, refuse_gradients, refuse_overlap, rot_dim_from
+from jit_kernels.families.rope.plan import FAMILY, result_strides
+
+__all__: list[str] = []
+
+
+def rope(
+    tensors: tuple[Tensor, ...], epsilon: float, *, split: bool, in_place: bool, rot_dim: int = 0
+) -> tuple[Tensor, ...]:
+    """`tensors` are as in `checks.NAMES`."""
+    count, choice = len(tensors) // 2, backends.chosen()
+    op = name_of(count, split, in_place)
+    require_tensors(op, NAMES[count], *tensors)
+    options = epsilon_from(op, "epsilon", epsilon), split, rot_dim_from(op, rot_dim)
+    if in_place:
+        refuse_gradients(op, tensors)
+    if needs_plain_torch(op, choice, *tensors):
+        return tuple(_run_reference(tensors, *options, in_place))
+    if unwatched(*tensors):
+        results = _run(in_place, *tensors, *options, choice)
+    else:
+        results = (_IN_PLACE if in_place else _FORWARD)[count](*tensors, *options, choice)
+    return tensors[:count] if in_place else results if count == 2 else (results,)
+
+
+def _parts(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor, Sequence[Tensor]]:
+    """The inputs, the matrices and the weights."""
+    count = len(tensors) // 2
+    return tensors[:count], tensors[count], tensors[count + 1 :]
+
+
+def _trimmed(matrices: Tensor, x: Tensor) -> Tensor:
+    return matrices[:, :, : x.shape[2]] if matrices.shape[2] > 1 else matrices
+
+
+def _new(x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, result_strides(x.shape, x.stride()))
+
+
+def _returned(results: Sequence[Tensor], in_place: bool) -> Any:
+    return None if in_place else tuple(results) if len(results) == 2 else results[0]
+
+
+def _run(in_place: bool, *arguments: Any) -> Any:
+    *tensors, eps, split, rot_dim, choice = arguments
+    xs, matrices, weights = _parts(tensors)
+    toolchain = FAMILY.toolchain(choice, xs[0].device)
+    if not (toolchain and xs[0].numel() and xs[-1].numel()):
+        return _returned(_run_reference(tensors, eps, split, rot_dim, in_place), in_place)
+    if in_place:
+        refuse_overlap(name_of(len(xs), split, in_place), tensors)
+        torch.autograd.graph.increment_version(xs)  # so that a backward which saved them notices
+    return _returned(launch.forward(toolchain, xs, matrices, weights, eps, split, rot_dim, in_place), in_place)
+
+
+def _run_reference(tensors: Sequence[Tensor], eps: float, split: bool, rot_dim: int, in_place: bool) -> list[Tensor]:
+    check(tensors, split, rot_dim, in_place)
+    xs, matrices, weights = _parts(tensors)
+    if in_place:
+        refuse_overlap(name_of(len(xs), split, in_place), tensors)
+    ys = [reference.forward(x, _trimmed(matrices, x), w, eps, split) for x, w in zip(xs, weights, strict=True)]
+    return [x.copy_(y) if in_place else _laid_out_like(x, y) for x, y in zip(xs, ys, strict=True)]
+
+
+def _laid_out_like(x: Tensor, y: Tensor) -> Tensor:
+    strides = result_strides(x.shape, x.stride())
+    return y if y.stride() == strides else y.new_empty_strided(y.shape, strides).copy_(y)
+
+
+def _meta(in_place: bool, *arguments: Any) -> Any:
+    *tensors, _, split, rot_dim, _ = arguments
+    check(tensors, split, rot_dim, in_place)
+    return _returned([_new(x) for x in _parts(tensors)[0]], in_place)
+
+
+def _remember(*arguments: Any) -> tuple[tuple[Tensor, ...], Any]:
+    *tensors, eps, split, _, choice = arguments
+    _, matrices, weights = _parts(tensors)
+    return tuple(tensors), (matrices.requires_grad, any(w.requires_grad for w in weights), eps, split, choice)
+
+
+def _backward(saved: Sequence[Tensor], options: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+    (xs, matrices, weights), (learned, sums_wanted, eps, split, choice) = _parts(saved), options
+    if torch.is_grad_enabled():  # someone wants to differentiate this too
+        backends.note(backends.REFERENCE)
+        gradients = _reference_backward(dys, xs, matrices, weights, eps, split)
+    else:
+        run = _run_backward if unwatched(*dys, *saved) else _BACKWARD
+        gradients = run(dys, xs, matrices, weights, sums_wanted, eps, split, choice)
+    turning = _matrices_gradient(dys, xs, matrices, weights, eps, split) if learned else None
+    return *gradients[: len(xs)], turning, *gradients[len(xs) :]
+
+
+Tensors = Sequence[Tensor]
+
+
+def _reference_backward(
+    dys: Tensors, xs: Tensors, matrices: Tensor, weights: Tensors, eps: float, split: bool
+) -> list[Tensor]:
+    sides = zip(dys, xs, weights, strict=True)
+    dxs, sums = zip(
+        *(reference.backward(dy, x, _trimmed(matrices, x), w, eps, split) for dy, x, w in sides), strict=True
+    )
+    return [*map(_laid_out_like, xs, dxs), *sums]
+
+
+def _matrices_gradient(
+    dys: Tensors, xs: Tensors, matrices: Tensor, weights: Tensors, eps: float, split: bool
+) -> Tensor:
+    """Few models learn their frequencies, so this has no kernel."""
+    total = torch.zeros_like(matrices)
+    for dy, x, weight in zip(dys, xs, weights, strict=True):
+        _trimmed(total, x).add_(reference.matrices_gradient(dy, x, _trimmed(matrices, x), weight, eps, split))
+    return total
+
+
+def _run_backward(
+    dys: Tensors,
+    xs: Tensors,
+    matrices: Tensor,
+    weights: Tensors,
+    sums_wanted: bool,
+    eps: float,
+    split: bool,
+    choice: str,
+) -> list[Tensor]:
+    if (toolchain := FAMILY.toolchain(choice, matrices.device)) and xs[0].numel() and xs[-1].numel():
+        return launch.backward(toolchain, dys, xs, matrices, weights, eps, split, sums_wanted)
+    return _reference_backward(dys, xs, matrices, weights, eps, split)[: None if sums_wanted else len(xs)]
+
+
+def _meta_backward(
+    _dys: Tensors, xs: Tensors, _: Tensor, weights: Tensors, sums_wanted: bool, *__: Any
+) -> list[Tensor]:
+    return [*map(_new, xs), *(weight.new_empty(weight.shape) for weight in weights if sums_wanted)]
+
+
+_TENSORS = {
+    1: "Tensor{0} x, Tensor matrices, Tensor weight",
+    2: "Tensor{0} q, Tensor{1} k, Tensor matrices, Tensor q_weight, Tensor k_weight",
+}
+_OPTIONS = "float eps, bool split, SymInt rot_dim, str backend"
+_FORWARD = {
+    count: define_op(
+        f"{name_of(count, False)}({tensors.format('', '')}, {_OPTIONS}) -> ({', '.join(['Tensor'] * count)})",
+        run=partial(_run, False),
+        meta=partial(_meta, False),
+        remember=_remember,
+        backward=_backward,
+    )
+    for count, tensors in _TENSORS.items()
+}
+_IN_PLACE = {
+    count: define_op(
+        f"{name_of(count, False, True)}({tensors.format('(a!)', '(b!)')}, {_OPTIONS}) -> ()",
+        run=partial(_run, True),
+        meta=partial(_meta, True),
+    )
+    for count, tensors in _TENSORS.items()
+}
+_BACKWARD = define_op(
+    "rms_rope_backward(Tensor[] dys, Tensor[] xs, Tensor matrices, Tensor[] weights, bool sums_wanted, float eps, "
+    "bool split, str backend) -> Tensor[]",
+    run=_run_backward,
+    meta=_meta_backward,
+)
+
+FAMILY.build_for_the_gpu()

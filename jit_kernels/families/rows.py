@@ -1,0 +1,41 @@
+"""The host's half of `include/rows.h`, `team.h` and `fold.h`."""
+
+import struct
+from collections.abc import Sequence
+
+import torch
+
+from jit_kernels.families.family import Family
+from jit_kernels.toolchain.launcher import Prepared
+
+__all__: list[str] = []
+
+SCALARS = {torch.float32: "float", torch.float16: "jk::float16", torch.bfloat16: "jk::bfloat16"}
+"""Their names in a kernel, in the order of jk::Dtype."""
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(SCALARS)}
+LANES = 32
+LIMIT = 2**31 - 1024
+"""Of rows, and of a row's length. A tensor's elements have none."""
+
+_FOLD_COLUMNS, _FOLD_THREADS = 8, 256
+
+
+def layout(strides: Sequence[int], dtype: torch.dtype) -> bytes:
+    """A jk::Layout, from three strides and then the step along a row."""
+    return struct.pack("=4qI4x", *strides, DTYPE_CODES[dtype])
+
+
+def team_size(threads: int) -> int:
+    """The smallest team that has so many."""
+    return 1 << (threads - 1).bit_length() if threads <= LANES else ceil_div(threads, LANES) * LANES
+
+
+def ceil_div(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def fold(family: Family, groups: int, width: int, rows: Sequence[int], dtypes: Sequence[torch.dtype]) -> Prepared:
+    """Takes two tensors of partial sums, and then two for the results. `rows` and `dtypes` describe one or both."""
+    strips = ceil_div(width, _FOLD_COLUMNS)
+    fields = struct.pack("=6I", width, strips, rows[0], rows[-1], DTYPE_CODES[dtypes[0]], DTYPE_CODES[dtypes[-1]])
+    return Prepared(family.kernels["fold"][(groups * strips, len(rows)), _FOLD_THREADS], fields)

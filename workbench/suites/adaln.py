@@ -1,0 +1,45 @@
+"""adaLN on the shapes of Comfy-Org/comfy-kitchen#254, and on Wan's."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from workbench.measure.timings import Benchmark
+from workbench.suites.case import Case, measure_all
+
+__all__ = ["benchmarks"]
+
+PER_ROW = "per-row fp32 modulation"
+
+
+class AdaLN(Case):
+    """Of shape (tokens, width)."""
+
+    streamed = 1
+
+    def inputs(self, device: torch.device | str) -> tuple[Tensor, ...]:
+        tokens, width = self.shape
+        rows, dtype = (tokens, torch.float32) if self.variant == PER_ROW else (1, None)
+        modulation = self._random(device, 1, rows, 2 * width, dtype=dtype) / 4
+        return self._random(device, 1, tokens, width), *modulation.chunk(2, -1)
+
+    def eager(self, *inputs: Tensor) -> Tensor:
+        x, scale, shift = inputs
+        norm = functional.layer_norm if self.op == "adaln" else functional.rms_norm
+        return (norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift).to(x.dtype)
+
+
+CASES = (
+    AdaLN("rms_adaln", (6304, 3072)),
+    AdaLN("adaln", (6304, 3072)),
+    AdaLN("rms_adaln", (1000, 3072), "fp16", variant=PER_ROW),
+    AdaLN("rms_adaln", (4097, 1536)),
+    AdaLN("rms_adaln", (2048, 4096)),
+    AdaLN("rms_adaln", (32760, 5120)),
+)
+
+
+def benchmarks() -> Iterator[Benchmark]:
+    return measure_all(CASES, trained=2)
