@@ -1,4 +1,4 @@
-"""The host's half of `include/rows.h`, `team.h` and `fold.h`."""
+"""The host's half of `include/rows.h` and `fold.h`."""
 
 import struct
 from collections.abc import Sequence
@@ -13,8 +13,9 @@ __all__: list[str] = []
 SCALARS = {torch.float32: "float", torch.float16: "jk::float16", torch.bfloat16: "jk::bfloat16"}
 """Their names in a kernel, in the order of jk::Dtype."""
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(SCALARS)}
+FLAGS = {False: "false", True: "true"}
 LANES = 32
-LIMIT = 2**31 - 1024
+LIMIT = 2**30
 """Of rows, and of a row's length. A tensor's elements have none."""
 
 _FOLD_COLUMNS, _FOLD_THREADS = 8, 256
@@ -23,11 +24,6 @@ _FOLD_COLUMNS, _FOLD_THREADS = 8, 256
 def layout(strides: Sequence[int], dtype: torch.dtype) -> bytes:
     """A jk::Layout, from three strides and then the step along a row."""
     return struct.pack("=4qI4x", *strides, DTYPE_CODES[dtype])
-
-
-def team_size(threads: int) -> int:
-    """The smallest team that has so many."""
-    return 1 << (threads - 1).bit_length() if threads <= LANES else ceil_div(threads, LANES) * LANES
 
 
 def ceil_div(total: int, size: int) -> int:

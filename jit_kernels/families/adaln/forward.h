@@ -1,4 +1,4 @@
-// y = norm(x) * (1 + scale) + shift, a team to a row, in fp32 and rounded once. y is contiguous.
+// y = norm(x) * (1 + scale) + shift, a block to a row, in fp32 and rounded once. y is contiguous.
 #pragma once
 
 #include "norm.h"
@@ -10,66 +10,61 @@ struct Forward {
 
 // Reads the row once and keeps it in registers: 2 bytes in and 2 out for each number, as in a copy. A scale and a
 // shift that rows share stay in the cache. Every row of every operand is dense and aligned to 16 bytes.
-template <int Packs, typename Scalar>
-JK_INLINE void forward_in_registers(jk::Global<const Scalar> x, jk::Global<const void> scale,
-                                    jk::Global<const void> shift, jk::Global<Scalar> y, jk::Uniform<Forward> plan,
-                                    uint32_t block, jk::TeamSums sums) {
-  const jk::Team team = sums.team;
-  const Task task = task_of(team, block, plan.rows);
+template <int Packs, bool Centred, typename Scalar, typename Modulation>
+JK_INLINE void forward_in_registers(jk::Global<const Scalar> x, jk::Global<const Modulation> scale,
+                                    jk::Global<const Modulation> shift, jk::Global<Scalar> y,
+                                    jk::Uniform<Forward> plan, jk::Block block) {
+  const jk::Place place = place_of(block.number, plan.rows);
   const uint32_t width = plan.rows.width;
-  const Held<Scalar, Packs> held = hold<Packs>(x + jk::start(plan.x, task.place), width, team);
-  const int64_t scales = jk::start(plan.scale, task.place), shifts = jk::start(plan.shift, task.place);
+  // All loads go out before the first sum, so that the row waits for memory only once.
+  const Held<Scalar, Packs> held = hold<Packs>(x + jk::start(plan.x, place), width, block);
+  const Held<Modulation, Packs> scales = hold<Packs>(scale + jk::start(plan.scale, place), width, block);
+  const Held<Modulation, Packs> shifts = hold<Packs>(shift + jk::start(plan.shift, place), width, block);
 
-  const float centre = centre_of(held, sums, plan.rows);
-  jk::Floats<2> moments = {};
+  const float mean = Centred ? mean_of(held, width, block) : 0.0f;
+  float squares = 0;
 #pragma unroll
   for (int p = 0; p < Packs; ++p) {
-    if (column_of(p, team) >= width) continue;
     const jk::Floats<kPack> numbers = jk::widen(held.packs[p]);
+    float part = 0;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      const float deviation = numbers.at[i] - centre;
-      moments.at[0] += deviation, moments.at[1] += deviation * deviation;
-    }
+    for (int i = 0; i < kPack; ++i) part += (numbers.at[i] - mean) * (numbers.at[i] - mean);
+    if (column_of(p, block) < width) squares += part;
   }
-  moments = sums.of(moments);
-  const Norm norm = norm_from(moments.at[0], moments.at[1], plan.rows);
+  const float factor = factor_from(block.sum(squares), plan.rows);
 
+  y += int64_t(block.number) * width;
 #pragma unroll
   for (int p = 0; p < Packs; ++p) {
-    const uint32_t column = column_of(p, team);
-    if (column >= width || !task.real) continue;
-    const jk::Floats<kPack> times = jk::load<kPack>(scale, scales + column, plan.scale.dtype);
-    const jk::Floats<kPack> plus = jk::load<kPack>(shift, shifts + column, plan.shift.dtype);
+    const jk::Floats<kPack> times = jk::widen(scales.packs[p]), plus = jk::widen(shifts.packs[p]);
     jk::Floats<kPack> numbers = jk::widen(held.packs[p]);
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) numbers.at[i] = norm.of(numbers.at[i] - centre) * (1 + times.at[i]) + plus.at[i];
-    jk::store(y + int64_t(task.number) * width + column, jk::narrow<Scalar>(numbers));
+    for (int i = 0; i < kPack; ++i) {
+      numbers.at[i] = (numbers.at[i] - mean) * (factor * times.at[i] + factor) + plus.at[i];
+    }
+    const jk::Words<Scalar, kPack> result = jk::narrow<Scalar>(numbers);
+    if (column_of(p, block) < width) jk::store(y + column_of(p, block), result);
   }
 }
 
 // Any width, strides and alignment. The later passes over the row find it in the cache.
 JK_INLINE void forward_looped(jk::Global<const void> x, jk::Global<const void> scale, jk::Global<const void> shift,
-                              jk::Global<void> y, jk::Uniform<Forward> plan, uint32_t block, jk::TeamSums sums) {
-  const jk::Team team = sums.team;
-  const Task task = task_of(team, block, plan.rows);
+                              jk::Global<void> y, jk::Uniform<Forward> plan, jk::Block block) {
+  const jk::Place place = place_of(block.number, plan.rows);
   const uint32_t width = plan.rows.width;
-  const jk::Row<const void> numbers = jk::row(x, plan.x, task.place);
+  const jk::Row<const void> numbers = jk::row(x, plan.x, place);
 
-  const float centre = centre_of(numbers, sums, plan.rows);
-  jk::Floats<2> moments = {};
-  for (uint32_t column = team.lane; column < width; column += team.size) {
-    const float deviation = numbers[column] - centre;
-    moments.at[0] += deviation, moments.at[1] += deviation * deviation;
+  const float mean = plan.rows.centred ? mean_of(numbers, width, block) : 0.0f;
+  float squares = 0;
+  for (uint32_t column = block.member; column < width; column += block.size) {
+    const float deviation = numbers[column] - mean;
+    squares += deviation * deviation;
   }
-  moments = sums.of(moments);
-  const Norm norm = norm_from(moments.at[0], moments.at[1], plan.rows);
+  const float factor = factor_from(block.sum(squares), plan.rows);
 
-  if (!task.real) return;
-  const jk::Row<const void> times = jk::row(scale, plan.scale, task.place);
-  const jk::Row<const void> plus = jk::row(shift, plan.shift, task.place);
-  for (uint32_t column = team.lane; column < width; column += team.size) {
-    const float result = norm.of(numbers[column] - centre) * (1 + times[column]) + plus[column];
-    jk::store_one(y, int64_t(task.number) * width + column, plan.x.dtype, result);
+  const jk::Row<const void> times = jk::row(scale, plan.scale, place), plus = jk::row(shift, plan.shift, place);
+  const jk::Row<void> results = {y, int64_t(block.number) * width, 1, plan.x.dtype};
+  for (uint32_t column = block.member; column < width; column += block.size) {
+    results.set(column, (numbers[column] - mean) * (factor * times[column] + factor) + plus[column]);
   }
 }

@@ -2,40 +2,39 @@
 #include "fold.h"
 #include "forward.h"
 
-template <typename Scalar, int Packs>
-[[kernel]] void forward(const device Scalar* x [[buffer(0)]], const device void* scale [[buffer(1)]],
-                        const device void* shift [[buffer(2)]], device Scalar* y [[buffer(3)]],
-                        constant Forward& plan [[buffer(4)]], uint2 block [[threadgroup_position_in_grid]],
-                        uint2 member [[thread_position_in_threadgroup]], uint2 size [[threads_per_threadgroup]]) {
-  threadgroup float scratch[jk::TeamSums::kScratch];
-  forward_in_registers<Packs>(x, scale, shift, y, plan, block.x, {jk::team_of(member, size), scratch});
+template <typename Scalar, typename Modulation, int Packs, bool Centred>
+[[kernel]] void forward(const device Scalar* x [[buffer(0)]], const device Modulation* scale [[buffer(1)]],
+                        const device Modulation* shift [[buffer(2)]], device Scalar* y [[buffer(3)]],
+                        constant Forward& plan [[buffer(4)]], uint block [[threadgroup_position_in_grid]],
+                        uint member [[thread_position_in_threadgroup]], uint size [[threads_per_threadgroup]]) {
+  threadgroup float scratch[jk::Block::kScratch];
+  forward_in_registers<Packs, Centred>(x, scale, shift, y, plan, {block, member, size, scratch});
 }
 
 [[kernel]] void forward_generic(const device void* x [[buffer(0)]], const device void* scale [[buffer(1)]],
                                 const device void* shift [[buffer(2)]], device void* y [[buffer(3)]],
-                                constant Forward& plan [[buffer(4)]], uint2 block [[threadgroup_position_in_grid]],
-                                uint2 member [[thread_position_in_threadgroup]],
-                                uint2 size [[threads_per_threadgroup]]) {
-  threadgroup float scratch[jk::TeamSums::kScratch];
-  forward_looped(x, scale, shift, y, plan, block.x, {jk::team_of(member, size), scratch});
+                                constant Forward& plan [[buffer(4)]], uint block [[threadgroup_position_in_grid]],
+                                uint member [[thread_position_in_threadgroup]], uint size [[threads_per_threadgroup]]) {
+  threadgroup float scratch[jk::Block::kScratch];
+  forward_looped(x, scale, shift, y, plan, {block, member, size, scratch});
 }
 
 template <typename Scalar, int Packs>
 [[kernel]] void backward(const device Scalar* x [[buffer(0)]], const device void* scale [[buffer(1)]],
                          const device Scalar* dy [[buffer(2)]], device Scalar* dx [[buffer(3)]],
                          device void* dscale [[buffer(4)]], device void* dshift [[buffer(5)]],
-                         constant Backward& plan [[buffer(6)]], uint2 block [[threadgroup_position_in_grid]],
-                         uint2 member [[thread_position_in_threadgroup]], uint2 size [[threads_per_threadgroup]]) {
-  threadgroup float scratch[jk::TeamSums::kScratch];
-  backward_in_registers<Packs>(x, scale, dy, dx, dscale, dshift, plan, block.x, {jk::team_of(member, size), scratch});
+                         constant Backward& plan [[buffer(6)]], uint block [[threadgroup_position_in_grid]],
+                         uint member [[thread_position_in_threadgroup]], uint size [[threads_per_threadgroup]]) {
+  threadgroup float scratch[jk::Block::kScratch];
+  backward_in_registers<Packs>(x, scale, dy, dx, dscale, dshift, plan, {block, member, size, scratch});
 }
 
 [[kernel]] void backward_generic(const device void* x [[buffer(0)]], const device void* scale [[buffer(1)]],
                                  const device void* dy [[buffer(2)]], device void* dx [[buffer(3)]],
                                  device void* dscale [[buffer(4)]], device void* dshift [[buffer(5)]],
-                                 constant Backward& plan [[buffer(6)]], uint2 block [[threadgroup_position_in_grid]],
-                                 uint2 member [[thread_position_in_threadgroup]],
-                                 uint2 size [[threads_per_threadgroup]]) {
-  threadgroup float scratch[jk::TeamSums::kScratch];
-  backward_looped(x, scale, dy, dx, dscale, dshift, plan, block.x, {jk::team_of(member, size), scratch});
+                                 constant Backward& plan [[buffer(6)]], uint block [[threadgroup_position_in_grid]],
+                                 uint member [[thread_position_in_threadgroup]],
+                                 uint size [[threads_per_threadgroup]]) {
+  threadgroup float scratch[jk::Block::kScratch];
+  backward_looped(x, scale, dy, dx, dscale, dshift, plan, {block, member, size, scratch});
 }

@@ -1,9 +1,10 @@
-"""Chooses the kernel, its teams and its layouts, once for each shape."""
+"""Chooses the kernel, its blocks and its layouts, once for each shape."""
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -12,27 +13,28 @@ from jit_kernels.families.adaln.checks import check
 from jit_kernels.families.divisor import divisor
 from jit_kernels.families.family import Family
 from jit_kernels.families.operands import Facts, Ints, Operand, dense_strides
-from jit_kernels.families.rows import DTYPE_CODES, SCALARS, ceil_div, fold, layout, team_size
-from jit_kernels.toolchain.launcher import Launch, Prepared
+from jit_kernels.families.rows import DTYPE_CODES, FLAGS, LANES, SCALARS, ceil_div, fold, layout
+from jit_kernels.toolchain.launcher import Kernel, Prepared
 
 __all__: list[str] = []
 
-PACK, MOST_THREADS = 8, 512  # as in norm.h
-PACKS = {"forward": (2, 4), "backward": (2,)}
-"""How many a thread may hold. The first that covers a row is used."""
-BLOCK_THREADS = 128
-"""Small teams share a block of about so many."""
-BACKWARD_PACKS = 132 * 768
-"""In flight at once. More would hide more latency, but leave more partial sums. It does not follow the card, so
-that the order of the sums does not either."""
+PACK, MOST_THREADS = 8, 512  # as in norm.h and sums.h
+FORWARD_PACKS = (3, 4)
+"""How many a thread may hold. The first that covers a row is used. Fewer spend too long on the sums, and more
+take too many registers."""
+BACKWARD_PACKS = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 2}
+BACKWARD_THREADS = 132 * 384
+"""In all. More would hide more latency, but leave more partial sums. It does not follow the card, so that the order
+of the sums does not either."""
 
-FAMILY = Family(
-    "adaln",
-    [
-        *(f"{way}<{scalar}, {packs}>" for way in PACKS for scalar in SCALARS.values() for packs in PACKS[way]),
-        *("forward_generic", "backward_generic", "fold"),
-    ],
-)
+_FORWARD: dict[tuple[object, ...], str] = {
+    (dtype, modulation, packs, centred): f"forward<{SCALARS[dtype]}, {SCALARS[modulation]}, {packs}, {FLAGS[centred]}>"
+    for dtype, modulation, packs, centred in product(SCALARS, SCALARS, FORWARD_PACKS, FLAGS)
+    if modulation in (dtype, torch.float32)
+}
+_BACKWARD = {dtype: f"backward<{SCALARS[dtype]}, {packs}>" for dtype, packs in BACKWARD_PACKS.items()}
+
+FAMILY = Family("adaln", [*_FORWARD.values(), *_BACKWARD.values(), "forward_generic", "backward_generic", "fold"])
 
 
 class Axis(NamedTuple):
@@ -65,9 +67,12 @@ def plan_forward(eps: float, centred: bool, *given: Facts) -> Prepared | None:
     if len(axes) > 3:
         return None
     axes = _three(axes, len(operands))
-    teams = [axis.size for axis in axes]
-    launch = _launch("forward", operands, math.prod(teams))
-    return Prepared(launch, _layouts(axes, operands) + _rows(teams, x.shape[-1], eps, centred) + bytes(4))
+    modulation = scale.dtype if scale.dtype == shift.dtype else None
+    fast = {packs: _FORWARD.get((x.dtype, modulation, packs, centred)) for packs in FORWARD_PACKS}
+    kernel, threads = _choose(fast, "forward_generic", operands)
+    blocks = [axis.size for axis in axes]
+    fields = _layouts(axes, operands) + _rows(blocks, x.shape[-1], eps, centred)
+    return Prepared(kernel[math.prod(blocks), threads], fields)
 
 
 @lru_cache(maxsize=1024)
@@ -84,20 +89,21 @@ def plan_backward(eps: float, centred: bool, sums_wanted: bool, *given: Facts) -
     summed = max((axis for axis in axes if axis.shared), key=lambda axis: axis.size, default=None)
     outer, middle, inner = axes = _three(sorted(axes, key=lambda axis: axis is summed), len(operands))
 
+    kernel, threads = _choose({BACKWARD_PACKS[x.dtype]: _BACKWARD[x.dtype]}, "backward_generic", operands)
     groups = outer.size * middle.size
-    run = ceil_div(inner.size, max(1, BACKWARD_PACKS // (groups * ceil_div(width, PACK)))) if summed else 1
-    teams = [outer.size, middle.size, ceil_div(inner.size, run)]
+    run = ceil_div(inner.size, max(1, BACKWARD_THREADS // (groups * threads))) if summed else 1
+    blocks = [outer.size, middle.size, ceil_div(inner.size, run)]
     sums_shape = tuple(1 if summed and dim in summed.dims else size for dim, size in enumerate(x.shape))
     dtypes = tuple(
         operand.dtype if shape == sums_shape else torch.float32
         for operand, shape in zip((scale, shift), shapes, strict=True)
     )
     written = [DTYPE_CODES[torch.float32 if summed else dtype] for dtype in dtypes]
-    fields = _layouts(axes, operands) + _rows(teams, width, eps, centred)
-    fields += struct.pack("=5I", inner.size, run, sums_wanted, *written)
-    launch = Prepared(_launch("backward", operands, math.prod(teams)), fields)
-    second = fold(FAMILY, groups, width, [teams[2]] * 2, dtypes) if summed else None
-    return Backward(launch, second, (math.prod(teams), width), sums_shape, dtypes)
+    fields = _layouts(axes, operands) + _rows(blocks, width, eps, centred)
+    fields += struct.pack("=4I", inner.size, sums_wanted, *written)
+    launch = Prepared(kernel[math.prod(blocks), threads], fields)
+    second = fold(FAMILY, groups, width, [blocks[2]] * 2, dtypes) if summed else None
+    return Backward(launch, second, (math.prod(blocks), width), sums_shape, dtypes)
 
 
 def _axes(shape: Ints, operands: Sequence[Operand], shared: Sequence[bool]) -> list[Axis]:
@@ -118,16 +124,14 @@ def _three(axes: list[Axis], operands: int) -> list[Axis]:
     return [Axis(1, (0,) * operands, (), False)] * (3 - len(axes)) + axes
 
 
-def _launch(way: str, operands: Sequence[Operand], teams: int) -> Launch:
-    x = operands[0]
-    width = x.shape[-1]
-    dense = width % PACK == 0 and all(operand.in_packs() for operand in operands)
-    if packs := next((packs for packs in PACKS[way] if dense and width <= packs * PACK * MOST_THREADS), None):
-        name, size = f"{way}<{SCALARS[x.dtype]}, {packs}>", team_size(ceil_div(width, packs * PACK))
-    else:
-        name, size = f"{way}_generic", team_size(min(ceil_div(width, PACK), MOST_THREADS))
-    count = max(1, BLOCK_THREADS // size)
-    return FAMILY.kernels[name][ceil_div(teams, count), (size, count)]
+def _choose(kernels: Mapping[int, str | None], generic: str, operands: Sequence[Operand]) -> tuple[Kernel, int]:
+    """The first that can hold a row, of kernels by their packs a thread; and its threads."""
+    width = operands[0].shape[-1]
+    if width % PACK == 0 and all(operand.in_packs() for operand in operands):
+        for packs, name in kernels.items():
+            if name and width <= packs * PACK * MOST_THREADS:
+                return FAMILY.kernels[name], ceil_div(width, packs * PACK * LANES) * LANES
+    return FAMILY.kernels[generic], min(ceil_div(width, PACK * LANES) * LANES, MOST_THREADS)
 
 
 def _layouts(axes: Sequence[Axis], operands: Sequence[Operand]) -> bytes:
@@ -137,6 +141,5 @@ def _layouts(axes: Sequence[Axis], operands: Sequence[Operand]) -> bytes:
     )
 
 
-def _rows(teams: Sequence[int], width: int, eps: float, centred: bool) -> bytes:
-    divisors = (*divisor(teams[1], 32), *divisor(teams[2], 32))
-    return struct.pack("=9I2f", *divisors, math.prod(teams), width, centred, 1 / width, eps)
+def _rows(blocks: Sequence[int], width: int, eps: float, centred: bool) -> bytes:
+    return struct.pack("=8I2f", *divisor(blocks[1], 32), *divisor(blocks[2], 32), width, centred, 1 / width, eps)

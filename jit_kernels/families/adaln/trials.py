@@ -6,7 +6,7 @@ from itertools import product
 import torch
 
 from jit_kernels.families.adaln import launch, reference
-from jit_kernels.families.adaln.plan import MOST_THREADS, PACK, PACKS, plan_backward, plan_forward
+from jit_kernels.families.adaln.plan import FORWARD_PACKS, MOST_THREADS, PACK, plan_backward, plan_forward
 from jit_kernels.families.operands import facts
 from jit_kernels.families.rows import SCALARS
 from jit_kernels.families.selftest import Trial, noise, tolerance
@@ -18,12 +18,12 @@ _EPS = 1e-6
 
 
 def trials(toolchain: Toolchain, device: torch.device) -> Iterator[Trial]:
-    # An odd width, and one just past what each smaller number of packs can hold.
-    widths = [77, 1160, *(packs * PACK * MOST_THREADS + PACK for packs in PACKS["forward"][:-1])]
-    for number, (dtype, width) in enumerate(product(SCALARS, widths)):
-        x, dy = noise((2, 2, 3, width), dtype, number)
-        scale, shift = noise((2, 2, 1, width), list(SCALARS)[number % 2], -number - 1)
-        centred = number % 4 < 2
+    # An odd width, and one for each number of packs: a short row, or one just past what fewer can hold.
+    widths = [77, 1160, *(packs * PACK * MOST_THREADS + PACK for packs in FORWARD_PACKS[:-1])]
+    dtypes = [(dtype, modulation) for dtype in SCALARS for modulation in dict.fromkeys((dtype, torch.float32))]
+    for number, ((dtype, modulation), width, centred) in enumerate(product(dtypes, widths, (False, True))):
+        x, dy = noise((2, 2, 2, width), dtype, 2 * number)
+        scale, shift = noise((2, 2, 1, width), modulation, 2 * number + 1)
         *inputs, incoming = (tensor.to(device, copy=True) for tensor in (x, scale, shift, dy))
 
         forward = plan_forward(_EPS, centred, *map(facts, inputs))

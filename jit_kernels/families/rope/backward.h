@@ -16,14 +16,15 @@ JK_INLINE void backward_in_registers(jk::Global<const Scalar> x, jk::Global<cons
                                      jk::Global<float> partials, jk::Uniform<Heads> plan, Task task,
                                      jk::Shared<float> scratch) {
   jk::Uniform<Side> side = plan.sides[task.side];
-  const jk::Team team = task.team;
+  const Team team = task.team;
   const Share<Split> share = share_of<Split>(task, matrices, weight, plan);
-  dx += jk::start(side.dx, task.first) + share.column;
+  const uint32_t column = column_of<Split>(team.lane, plan);
+  dx += jk::start(side.dx, task.first) + column;
   jk::Floats<kPack> weight_sums = {};
 
   for (uint32_t first = 0; first < plan.span; first += kBackwardHeads) {
-    const Batch<Scalar, kBackwardHeads> inputs = fetch<kBackwardHeads>(x, side.x, task, first, plan.width);
-    const Batch<Scalar, kBackwardHeads> gradients = fetch<kBackwardHeads>(dy, side.y, task, first, plan.width);
+    const Batch<Scalar, kBackwardHeads> inputs = fetch<kBackwardHeads>(x, side.x, task, first, column, plan.width);
+    const Batch<Scalar, kBackwardHeads> gradients = fetch<kBackwardHeads>(dy, side.y, task, first, column, plan.width);
 #pragma unroll
     for (int h = 0; h < kBackwardHeads; ++h) {
       const jk::Floats<kPack> numbers = jk::widen(share.traded(inputs.packs[h]));
@@ -58,10 +59,10 @@ JK_INLINE void backward_in_registers(jk::Global<const Scalar> x, jk::Global<cons
     scratch[team.index * pitch + share.high + i] = weight_sums.at[kPairs + i];
   }
   jk::barrier();
-  for (uint32_t column = team.member(); column < plan.width; column += team.size * team.count) {
+  for (uint32_t i = team.member(); i < plan.width; i += team.size * team.count) {
     float sum = 0;
-    for (uint32_t other = 0; other < team.count; ++other) sum += scratch[other * pitch + column];
-    partials[int64_t(task.block) * plan.width + column] = sum;
+    for (uint32_t other = 0; other < team.count; ++other) sum += scratch[other * pitch + i];
+    partials[int64_t(task.block) * plan.width + i] = sum;
   }
 }
 
@@ -78,7 +79,7 @@ JK_INLINE void backward_looped(jk::Global<const void> x, jk::Global<const void> 
                                jk::Global<const void> dy, jk::Global<void> dx, jk::Global<float> partials,
                                jk::Uniform<Heads> plan, Task task) {
   jk::Uniform<Side> side = plan.sides[task.side];
-  const jk::Team team = task.team;
+  const Team team = task.team;
   const jk::Row<const void> weights = jk::row(weight, side.weight, jk::Place{});
   const int64_t sums = (int64_t(task.block) * team.count + team.index) * plan.width;
   for (uint32_t column = team.lane; column < plan.width && plan.sums_wanted; column += team.size) {

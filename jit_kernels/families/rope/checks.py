@@ -40,8 +40,8 @@ def check(operands: Sequence[Tensor | Operand], split: bool, rot_dim: int, in_pl
             raise ValueError(
                 f"{op}: {name} is {shape}, but needs four axes: batch, heads and tokens in either order, and dim."
             )
-        if shape[3] > LIMIT or shape[0] * shape[1] * shape[2] > LIMIT // 2:
-            raise ValueError(f"{op}: {name} is {shape}, past the limit of {LIMIT // 2} heads in all. Split it.")
+        if shape[3] > LIMIT or shape[0] * shape[1] * shape[2] > LIMIT:
+            raise ValueError(f"{op}: {name} is {shape}, past the limit of {LIMIT} heads in all. Split it.")
         if (weight := tuple(operands[count + 1 + side].shape)) != shape[3:]:
             raise ValueError(f"{op}: {names[count + 1 + side]} is {weight}, but {name}'s heads need ({shape[3]},).")
         _check_matrices(op, matrices, name, shape, split, rot_dim)

@@ -10,8 +10,9 @@ JK_INLINE void forward_in_registers(jk::Global<const Scalar> x, jk::Global<const
                                     jk::Global<const void> weight, jk::Global<Scalar> y, jk::Uniform<Heads> plan,
                                     Task task) {
   jk::Uniform<Side> side = plan.sides[task.side];
-  const jk::Team team = task.team;
-  const Batch<Scalar, kForwardHeads> batch = fetch<kForwardHeads>(x, side.x, task, 0, plan.width);
+  const Team team = task.team;
+  const uint32_t column = column_of<Split>(team.lane, plan);
+  const Batch<Scalar, kForwardHeads> batch = fetch<kForwardHeads>(x, side.x, task, 0, column, plan.width);
   const Share<Split> share = share_of<Split>(task, matrices, weight, plan);
 
   jk::Floats<kForwardHeads> squares = {};
@@ -23,7 +24,7 @@ JK_INLINE void forward_in_registers(jk::Global<const Scalar> x, jk::Global<const
   }
   squares = jk::sum_over_lanes(squares, team.size);
 
-  y += jk::start(side.y, task.first) + share.column;
+  y += jk::start(side.y, task.first) + column;
 #pragma unroll
   for (int h = 0; h < kForwardHeads; ++h) {
     const float factor = jk::rsqrt_of(squares.at[h] * plan.per_width + plan.eps);
@@ -41,7 +42,7 @@ JK_INLINE void forward_in_registers(jk::Global<const Scalar> x, jk::Global<const
 JK_INLINE void forward_looped(jk::Global<const void> x, jk::Global<const void> matrices, jk::Global<const void> weight,
                               jk::Global<void> y, jk::Uniform<Heads> plan, Task task) {
   jk::Uniform<Side> side = plan.sides[task.side];
-  const jk::Team team = task.team;
+  const Team team = task.team;
   const jk::Row<const void> weights = jk::row(weight, side.weight, jk::Place{});
   jk::Place place = task.first;
   for (uint32_t h = 0; h < plan.span; ++h, ++place.inner) {

@@ -3,12 +3,19 @@
 
 #include "divisor.h"
 #include "rows.h"
-#include "team.h"
+#include "sums.h"
 
 JK_CONSTANT int kPack = 8;  // numbers of a head that one thread takes: 16 bytes of a half type
 JK_CONSTANT int kPairs = kPack / 2;
 JK_CONSTANT int kMostThreads = 256;
 JK_CONSTANT int kForwardHeads = 4, kBackwardHeads = 2;  // that a thread has in flight
+
+// The threads that share a head: a power of two, up to `jk::kLanes`. A block of (size, count) threads is `count` teams.
+struct Team {
+  uint32_t lane, index, size, count;
+
+  JK_INLINE uint32_t member() const { return index * size + lane; }
+};
 
 // q or k. A place in these is (batch, token, head).
 struct Side {
@@ -32,7 +39,7 @@ struct Heads {
 
 // A team takes `span` heads of one token, so it needs that token's matrices only once.
 struct Task {
-  jk::Team team;
+  Team team;
   uint32_t side, block;  // the latter among those of its side
   jk::Place first;
   uint32_t heads;  // fewer than `span` at the end of a token, and none past the last token
@@ -45,7 +52,7 @@ struct Task {
 
 // A block works on one side. The blocks of a few tokens' q are followed by those of their k, which so find the
 // matrices in the cache.
-JK_INLINE Task task_of(jk::Team team, uint32_t block, jk::Uniform<Heads> plan) {
+JK_INLINE Task task_of(Team team, uint32_t block, jk::Uniform<Heads> plan) {
   uint32_t slot = jk::take_digit(block, plan.spans);
   const uint32_t side = slot >= plan.sides[0].spans.value;
   if (side) slot -= plan.sides[0].spans.value;
@@ -59,14 +66,21 @@ JK_INLINE Task task_of(jk::Team team, uint32_t block, jk::Uniform<Heads> plan) {
   return {team, side, block * ours.spans.value + slot, {position, token, head}, heads};
 }
 
+// Where a thread's pack begins. For split pairs, neighbours take the two halves in turn. If instead they took
+// neighbouring packs, their matrices would lie 128 bytes apart, all in the same banks of the cache.
+template <bool Split>
+JK_INLINE uint32_t column_of(uint32_t lane, jk::Uniform<Heads> plan) {
+  return Split && lane * kPack < plan.rotated ? lane / 2 * kPack + lane % 2 * (plan.rotated / 2) : lane * kPack;
+}
+
 // A thread's share of every head in its task: one pack, turned into four whole pairs.
 //
 // Interleaved pairs are neighbours already. When they are split, the thread with pack a of the first half and its
-// partner with pack b of the second trade, so that one holds (a0..a3, b0..b3) and the other (a4..a7, b4..b7).
+// neighbour with pack b of the second trade, so that one holds (a0..a3, b0..b3) and the other (a4..a7, b4..b7).
 // Memory sees only whole packs that way, and each matrix has one reader.
 template <bool Split>
 struct Share {
-  uint32_t column, partner;
+  uint32_t partner;
   uint32_t low, high;  // the columns at which its two groups of four numbers begin, after the trade
   bool real, rotates, second;
   jk::Floats<kPack> weights;
@@ -102,21 +116,17 @@ struct Share {
 template <bool Split>
 JK_INLINE Share<Split> share_of(Task task, jk::Global<const void> matrices, jk::Global<const void> weight,
                                 jk::Uniform<Heads> plan) {
+  const uint32_t lane = task.team.lane;
   Share<Split> share = {};
-  share.column = task.team.lane * kPack;
-  share.real = share.column < plan.width;
-  share.rotates = share.column < plan.rotated;
-  share.partner = task.team.member() % jk::kLanes;
-  share.low = share.column, share.high = share.column + kPairs;
-  if (Split && share.rotates) {
-    const uint32_t distance = plan.rotated / 2;
-    share.second = share.column >= distance;
-    share.partner = share.second ? share.partner - distance / kPack : share.partner + distance / kPack;
-    share.low = share.second ? share.column - distance + kPairs : share.column;
-    share.high = share.low + distance;
-  }
+  share.real = lane * kPack < plan.width;
+  share.rotates = lane * kPack < plan.rotated;
+  const bool trades = Split && share.rotates;
+  share.second = trades && lane % 2;
+  share.partner = (task.team.member() ^ trades) % jk::kLanes;
+  share.low = lane * (trades ? kPairs : kPack);
+  share.high = share.low + (trades ? plan.rotated / 2 : kPairs);
   if (share.rotates) {
-    const int64_t at = jk::start(plan.matrices, task.first) + 4 * (Split ? share.low : share.column / 2);
+    const int64_t at = jk::start(plan.matrices, task.first) + lane * 4 * kPairs;
     share.matrices = jk::load<4 * kPairs>(matrices, at, plan.matrices.dtype);
   }
   if (share.real) {
@@ -138,8 +148,7 @@ struct Batch {
 // Heads from `first` on, with zeros for those that the task lacks.
 template <int Count, typename Scalar>
 JK_INLINE Batch<Scalar, Count> fetch(jk::Global<const Scalar> tensor, jk::Uniform<jk::Layout> layout, Task task,
-                                     uint32_t first, uint32_t width) {
-  const uint32_t column = task.team.lane * kPack;
+                                     uint32_t first, uint32_t column, uint32_t width) {
   const int64_t at = jk::start(layout, task.first) + column;
   Batch<Scalar, Count> batch = {};
 #pragma unroll

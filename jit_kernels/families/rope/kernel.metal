@@ -9,7 +9,7 @@ template <typename Scalar, bool Split>
     const device void* k_weight [[buffer(4)]], device Scalar* q_out [[buffer(5)]], device Scalar* k_out [[buffer(6)]],
     constant Heads& plan [[buffer(7)]], uint2 block [[threadgroup_position_in_grid]],
     uint2 member [[thread_position_in_threadgroup]], uint2 size [[threads_per_threadgroup]]) {
-  const Task task = task_of(jk::team_of(member, size), block.x, plan);
+  const Task task = task_of({member.x, member.y, size.x, size.y}, block.x, plan);
   forward_in_registers<Split>(task.of(q, k), matrices, task.of(q_weight, k_weight), task.of(q_out, k_out), plan, task);
 }
 
@@ -19,7 +19,7 @@ template <typename Scalar, bool Split>
     const device void* k_weight [[buffer(4)]], device void* q_out [[buffer(5)]], device void* k_out [[buffer(6)]],
     constant Heads& plan [[buffer(7)]], uint2 block [[threadgroup_position_in_grid]],
     uint2 member [[thread_position_in_threadgroup]], uint2 size [[threads_per_threadgroup]]) {
-  const Task task = task_of(jk::team_of(member, size), block.x, plan);
+  const Task task = task_of({member.x, member.y, size.x, size.y}, block.x, plan);
   forward_looped(task.of(q, k), matrices, task.of(q_weight, k_weight), task.of(q_out, k_out), plan, task);
 }
 
@@ -33,7 +33,7 @@ template <typename Scalar, bool Split>
     uint2 block [[threadgroup_position_in_grid]], uint2 member [[thread_position_in_threadgroup]],
     uint2 size [[threads_per_threadgroup]]) {
   threadgroup float scratch[kMostThreads * kPack];
-  const Task task = task_of(jk::team_of(member, size), block.x, plan);
+  const Task task = task_of({member.x, member.y, size.x, size.y}, block.x, plan);
   backward_in_registers<Split>(task.of(q, k), matrices, task.of(q_weight, k_weight), task.of(q_dy, k_dy),
                                task.of(dq, dk), task.of(q_sums, k_sums), plan, task, scratch);
 }
@@ -46,7 +46,7 @@ template <typename Scalar, bool Split>
     device float* q_sums [[buffer(9)]], device float* k_sums [[buffer(10)]], constant Heads& plan [[buffer(11)]],
     uint2 block [[threadgroup_position_in_grid]], uint2 member [[thread_position_in_threadgroup]],
     uint2 size [[threads_per_threadgroup]]) {
-  const Task task = task_of(jk::team_of(member, size), block.x, plan);
+  const Task task = task_of({member.x, member.y, size.x, size.y}, block.x, plan);
   backward_looped(task.of(q, k), matrices, task.of(q_weight, k_weight), task.of(q_dy, k_dy), task.of(dq, dk),
                   task.of(q_sums, k_sums), plan, task);
 }

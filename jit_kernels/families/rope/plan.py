@@ -10,20 +10,20 @@ from jit_kernels.families.divisor import divisor
 from jit_kernels.families.family import Family
 from jit_kernels.families.operands import Facts, Ints, Operand
 from jit_kernels.families.rope.checks import check
-from jit_kernels.families.rows import LANES, SCALARS, ceil_div, fold, layout, team_size
+from jit_kernels.families.rows import FLAGS, LANES, SCALARS, ceil_div, fold, layout
 from jit_kernels.toolchain.launcher import Prepared
 
 __all__: list[str] = []
 
 PACK = 8  # as in heads.h
 THREADS = {"forward": 128, "backward": 256}
-SPANS = {"forward": 4, "backward": 8}
+SPANS = {"forward": 4, "backward": 12}
 """Heads that a team takes. Forward holds them all at once, so its span is `kForwardHeads`."""
 
 FAMILY = Family(
     "rope",
     [
-        *(f"{way}<{scalar}, {split}>" for way, scalar, split in product(SPANS, SCALARS.values(), ("false", "true"))),
+        *(f"{way}<{scalar}, {split}>" for way, scalar, split in product(SPANS, SCALARS.values(), FLAGS.values())),
         *("forward_generic", "backward_generic", "fold"),
     ],
 )
@@ -88,8 +88,8 @@ def _plan(way: str, sides: list[Side], matrices: Operand, eps: float, split: boo
     fast = width % PACK == 0 and width <= LANES * PACK and rotated % (2 * PACK if split else PACK) == 0
     fast &= matrices.shape[head_axis] == 1 and matrices.in_packs(3)
     fast &= all(operand.in_packs() for side in sides for operand in side)
-    name = f"{way}<{SCALARS[q.dtype]}, {str(split).lower()}>" if fast else f"{way}_generic"
-    size = team_size(min(ceil_div(width, PACK if fast else 2), LANES))
+    name = f"{way}<{SCALARS[q.dtype]}, {FLAGS[split]}>" if fast else f"{way}_generic"
+    size = min(1 << (ceil_div(width, PACK if fast else 2) - 1).bit_length(), LANES)
     teams, span = THREADS[way] // size, SPANS[way]
     spans = [ceil_div(side.x.shape[head_axis], span) for side in sides]
     tiles = ceil_div(positions, teams)

@@ -136,7 +136,9 @@ def faults_in(lacking):
         # Without the include, the address spaces stay words, and only our own text is left.
         ours = "#define __METAL_VERSION__ 310\n" + program.replace("#include <metal_stdlib>", "")
         text = subprocess.run([*command, "-E", "-P"], input=ours, text=True, capture_output=True, check=True).stdout
-        faults = re.findall(r"error: .*", done.stderr) + re.findall(r"\bdouble\b|long long|std::|(?<!operator)\[[&=]?\]\s*\(", text)
+        faults = re.findall(r"error: .*", done.stderr) + re.findall(
+            r"\bdouble\b|long long|std::|(?<!operator)\[[&=]?\]\s*\(", text
+        )
         declarators = re.findall(r"[^;,(){}]*[\w>][*&](?: \w+|;|>)", re.sub(r"<[\w:, ]*>", "", text))
         return faults + [d for d in declarators if not re.search(r"\b(device|constant|thread|threadgroup)\b", d)]
 
