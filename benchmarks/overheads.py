@@ -19,7 +19,7 @@ FIRST_IMPORT = """
 import time, torch
 torch.zeros(1, device="cuda")
 began = time.perf_counter()
-from jit_kernels import window_partition
+from jit_kernels import {}
 print(time.perf_counter() - began)
 """
 
@@ -28,18 +28,22 @@ def seconds(call: Callable[[], object], number: int = 1, repeat: int = 3) -> flo
     return statistics.median(timeit.repeat(call, number=number, repeat=repeat)) / number
 
 
-def first_imports() -> None:
+def first_import(name: str) -> None:
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "JIT_KERNELS_CACHE": cache}
-        command = [sys.executable, "-c", FIRST_IMPORT]
+        command = [sys.executable, "-c", FIRST_IMPORT.format(name)]
         cold, *cached = (float(subprocess.check_output(command, env=environment)) for _ in range(4))
-    print(f"first import of a family: {cold:.1f} s cold, {statistics.median(cached) * 1e3:.0f} ms cached")
+    print(f"first import of {name}: {cold:.1f} s cold, {statistics.median(cached) * 1e3:.0f} ms cached")
 
 
 def host_costs() -> None:
     x = torch.randn(1, 14, 14, 8, device="cuda")
     windows = jk.window_partition(x, 7, 3)
+    k, weight, matrices = x.clone(), x[0, 0, 0].clone(), torch.randn(1, 14, 1, 4, 2, 2, device="cuda")
     calls = {
+        "adaln": lambda: jk.adaln(x, weight, weight),
+        "rms_rope": lambda: jk.rms_rope(x, k, matrices, weight),
+        "rms_rope_": lambda: jk.rms_rope_(x, k, matrices, weight),
         "window_partition": lambda: jk.window_partition(x, 7, 3),
         "window_merge": lambda: jk.window_merge(windows, (14, 14), (3, 3)),
         "torch.neg": lambda: torch.neg(x),
@@ -58,6 +62,7 @@ def emulator() -> None:
 
 if __name__ == "__main__":
     if torch.cuda.is_available():
-        first_imports()
+        for name in ("window_partition", "adaln", "rms_rope"):
+            first_import(name)
         host_costs()
     emulator()

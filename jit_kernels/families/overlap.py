@@ -14,7 +14,10 @@ _MOST_STEPS = 100_000  # of the search, past which the answer is the safe one
 
 
 def overlaps(first: Tensor, second: Tensor) -> bool:
-    if first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+    one, other = first.untyped_storage(), second.untyped_storage()
+    apart = other.data_ptr() - one.data_ptr()
+    # Two storages can wrap one array. But on MPS an address is that of a handle, and says nothing of the data.
+    if apart and (first.is_mps or not -other.nbytes() < apart < one.nbytes()):
         return False
     return _overlaps(_bytes(first), _bytes(second), second.data_ptr() - first.data_ptr())
 

@@ -133,7 +133,7 @@ class _Runner:
             time=self.time(),
             host_us=statistics.median(hosts) if hosts else None,
             host_bound=2 * sum(sample.host_bound for sample in self.samples) >= len(self.samples),
-            peak_bytes=clock.peak_bytes(self.stage(self.sets[0])),
+            peak_bytes=clock.peak_bytes(partial(self.stage, self.sets[0])),
             ulps=ulps,
         )
 

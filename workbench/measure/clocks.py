@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, dropwhile
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ __all__: list[str] = []
 
 Call = Callable[[], Any]
 
+_MEASURED = "workbench: measured call"
 _LONGEST_HOLD = 2e5  # microseconds; a card that drives a display allows a kernel only a few seconds
 
 
@@ -53,9 +54,10 @@ class Clock:
         wall = (time.perf_counter() - began) * 1e6 / len(calls)
         return Sample(wall, None) if self.device.type == "cpu" else Sample(wall, host, host_bound=wall < 1.2 * host)
 
-    def peak_bytes(self, call: Call) -> int:
-        """Of live tensors during one call, above those before it."""
+    def peak_bytes(self, stage: Callable[[], Call]) -> int:
+        """Of live tensors during the call that `stage` returns, above those before it."""
         if self.device.type == "mps":
+            call = stage()
             with _MpsPeak() as watch:
                 call()
             return watch.peak - watch.before
@@ -63,11 +65,14 @@ class Clock:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             config = profiler_legacy.profile(profile_memory=True).config()
         torch.autograd._enable_profiler_legacy(config)
-        try:
-            call()
+        try:  # a backward frees what its forward saved, and the profiler must have seen that allocated
+            call = stage()
+            with torch.profiler.record_function(_MEASURED):
+                call()
         finally:
             threads = torch.autograd._disable_profiler_legacy()
-        changes = (e.cpu_memory_usage() for events in threads for e in events if e.kind() == "memory_alloc")
+        events = dropwhile(lambda event: event.name() != _MEASURED, chain.from_iterable(threads))
+        changes = (event.cpu_memory_usage() for event in events if event.kind() == "memory_alloc")
         return max(accumulate(changes, initial=0))
 
     def synchronize(self) -> None:
@@ -113,7 +118,8 @@ class EventClock(Clock):
             host_bound=caught_up and backlog < 0.05 * device + 50,
         )
 
-    def peak_bytes(self, call: Call) -> int:
+    def peak_bytes(self, stage: Callable[[], Call]) -> int:
+        call = stage()
         torch.cuda.reset_peak_memory_stats(self.device)
         before = torch.cuda.memory_allocated(self.device)
         call()

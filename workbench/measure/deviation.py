@@ -56,6 +56,14 @@ def deviation(output: Tensor, reference: Tensor) -> Deviation:
     return Deviation(name, shape, largest, relative, worst, outputs[at].item(), references[at].item(), nans)
 
 
+def ulps_of(output: Tensor, reference: Tensor) -> Tensor:
+    """The error of every element of a real tensor, of which `deviation` gives the largest."""
+    got = widened(output)
+    expected = widened(reference).to(got.device)
+    magnitude = expected.abs().nan_to_num(0.0, 0.0).clamp(min=_typical_magnitude(expected.flatten()))
+    return _error(got, expected, output.dtype) / _spacing(magnitude, output.dtype)
+
+
 def _error(got: Tensor, expected: Tensor, dtype: torch.dtype) -> Tensor:
     """Infinite wherever either side is NaN."""
     error = (got.double() - expected.double()).abs()

@@ -1,5 +1,6 @@
-"""Put the kernels into another library's model. Each library has one file, named after it."""
+"""Put the kernels into another library's model. Each library has a file or a folder, named after it."""
 
+import warnings
 from collections.abc import Iterable
 from importlib import import_module
 
@@ -11,11 +12,11 @@ from workbench.patches.swap import Swap
 
 __all__ = ["Patch", "patch"]
 
-_LIBRARIES = ("timm", "torchvision", "transformers")
+_LIBRARIES = ("diffusers", "timm", "torchvision", "transformers")
 
 
 def patch(model: nn.Module) -> Patch:
-    """Make `model` run on the fused kernels, in place. Its weights and its results stay as they are.
+    """Make `model` run on the fused kernels, in place. Its weights stay, and so do its results, to rounding.
 
     Returns what was replaced, and what was left alone and why. `.undo()` on it restores the model.
     """
@@ -26,7 +27,8 @@ def patch(model: nn.Module) -> Patch:
     sites = []
     for name, module in model.named_modules():
         # The nearest ancestor decides, since one library class may derive from another.
-        if swap := next((swaps[cls] for cls in type(module).__mro__ if cls in swaps), None):
+        swap = next((swaps[cls] for cls in type(module).__mro__ if cls in swaps), None)
+        if swap and (not swap.parent or isinstance(model.get_submodule(name.rpartition(".")[0]), swap.parent)):
             sites.append(Site(name or "(the model)", module, swap, swap.obstacle(module)))
     for site in sites:
         if not site.obstacle:
@@ -37,5 +39,11 @@ def patch(model: nn.Module) -> Patch:
 def _swaps_for(modules: Iterable[nn.Module]) -> dict[type, Swap]:
     """The swaps of the libraries that `modules` come from, by stock class. No other library is imported."""
     packages = {cls.__module__.partition(".")[0] for module in modules for cls in type(module).__mro__}
-    files = [import_module(f"{__name__}.{library}") for library in _LIBRARIES if library in packages]
-    return {swap.stock: swap for file in files for swap in file.SWAPS}
+    swaps: list[Swap] = []
+    for library in filter(packages.__contains__, _LIBRARIES):
+        try:
+            swaps += import_module(f"{__name__}.{library}").SWAPS
+        except (ImportError, AttributeError) as error:
+            message = f"patch leaves this release of {library} alone ({error}); docs/patching.md lists versions."
+            warnings.warn(message, stacklevel=3)
+    return {swap.stock: swap for swap in swaps}

@@ -41,7 +41,8 @@ class Patch(Tabular):
 
     def undo(self) -> None:
         """Give the replaced modules their library's code back. Harmless to repeat."""
-        sites = [s for s in self._sites if not s.obstacle and isinstance(s.module, s.swap.patched)]
+        sites = [site for site in self._sites if isinstance(site.module, site.swap.patched)]
+        sites = [site for site in sites if not site.obstacle or type(site.module) is site.swap.patched]
         for site in sites:
             if type(site.module) is not site.swap.patched:
                 raise InputError(

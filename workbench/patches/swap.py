@@ -6,7 +6,7 @@ because transformers and accelerate find the modules that must not be split by i
 
 import inspect
 import sys
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -26,6 +26,8 @@ class Swap:
     patched: type[nn.Module]
     replaces: tuple[str, ...]  # methods of the stock class, or functions of its file
     known: Set[str]  # the fingerprints of that code which `patched` is tested against
+    unfit: Callable[[Any], str | None] | None = None  # why `patched` cannot do one particular module's work
+    parent: type[nn.Module] | None = None  # for a class that many models use; its file then has the functions
 
     @property
     def stock(self) -> type[nn.Module]:
@@ -42,17 +44,17 @@ class Swap:
 
     def obstacle(self, module: nn.Module) -> str | None:
         """Why patching `module` might change what it computes, if it might."""
-        if type(module) is self.patched:
-            return None
-        if type(module) is not self.stock:
+        if type(module) not in (self.stock, self.patched):
             return f"a subclass of {self.library}'s {self.stock.__name__}, which may compute something else"
+        if type(module) is self.patched:
+            return self.unfit(module) if self.unfit else None
         if self.installed not in self.known:
             release = f"{self.library} {sys.modules[self.library].__version__}"
             return f"its code in {release} is unknown or modified; docs/patching.md lists versions"
         for name in self.replaces:
             if name in vars(module) and not (name == "forward" and _held_forward(module)):
                 return f"{name} is overridden on the instance; patch before overriding it"
-        return None
+        return self.unfit(module) if self.unfit else None
 
     def apply(self, module: nn.Module) -> None:
         _become(module, self.patched)
@@ -61,8 +63,10 @@ class Swap:
         _become(module, self.stock)
 
     def _original(self, name: str) -> Any:
-        file = sys.modules[self.stock.__module__]
-        theirs: Any = getattr(self.stock, name, None) or getattr(file, name, None)
+        theirs: Any = sys.modules[(self.parent or self.stock).__module__]
+        for part in name.split("."):
+            theirs = getattr(theirs, part, None)
+        theirs = getattr(self.stock, name, theirs)
         ours = vars(self.patched).get(name)
         # A wrapper that the library puts on every subclass, as transformers does to checkpoint, is kept.
         shares_wrapper = ours and getattr(theirs, "__code__", None) is ours.__code__
@@ -80,14 +84,17 @@ def _become(module: nn.Module, cls: type[nn.Module]) -> None:
     if type(module) is not cls:
         _forget_compiled_code()
     module.__class__ = cls
-    if held:
-        setattr(module, held, MethodType(cls.forward, module))
+    for holder, name in held:
+        setattr(holder, name, MethodType(cls.forward, module))
 
 
-def _held_forward(module: nn.Module) -> str | None:
-    """The instance attribute that holds the class's own `forward`, which a new class would not reach.
+def _held_forward(module: nn.Module) -> list[tuple[object, str]]:
+    """The attributes that hold the class's own `forward`, which a new class would not reach.
 
-    An accelerate hook keeps it as `_old_forward`, and leaves it as `forward` when removed.
+    A hook of accelerate's keeps it on the module, and one of diffusers' in a registry. Both leave it as the
+    instance's `forward` when removed.
     """
-    name = "_old_forward" if "_old_forward" in vars(module) else "forward"
-    return name if vars(module).get(name) == MethodType(type(module).forward, module) else None
+    hooks = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", [])
+    own = MethodType(type(module).forward, module)
+    names = ("forward", "_old_forward", "original_forward")
+    return [(holder, name) for holder in (module, *hooks) for name in names if vars(holder).get(name) == own]

@@ -30,6 +30,9 @@ class AdaLN(Case):
         norm = functional.layer_norm if self.op == "adaln" else functional.rms_norm
         return (norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift).to(x.dtype)
 
+    def eager_bytes(self) -> dict[str, int]:
+        return dict.fromkeys(("norm", "multiply", "add"), 2 * self.inputs("meta")[0].nbytes)
+
 
 CASES = (
     AdaLN("rms_adaln", (6304, 3072)),

@@ -38,6 +38,10 @@ class Case(ABC):
     def eager(self, *inputs: Tensor) -> Any:
         """As a model would write it."""
 
+    @abstractmethod
+    def eager_bytes(self) -> dict[str, int]:
+        """What each of its steps reads and writes on a GPU, less the small operands."""
+
     @property
     @abstractmethod
     def streamed(self) -> int:

@@ -34,6 +34,12 @@ class Rope(Case):
         q, k, matrices, q_weight, k_weight = inputs
         return self._one(q, matrices, q_weight), self._one(k, matrices, k_weight)
 
+    def eager_bytes(self) -> dict[str, int]:
+        q = self.inputs("meta")[0]
+        given, wide = 2 * q.nbytes, 2 * q.numel() * 4  # q and k, as they come and in fp32
+        steps = {"norm": 2 * given, "multiply": 2 * (given + wide), "add": 3 * wide, "stack": 2 * wide}
+        return steps if given == wide else steps | {"round": wide + given}
+
     def _one(self, x: Tensor, matrices: Tensor, weight: Tensor) -> Tensor:
         axis = -2 if "split_half" in self.op else -1
         normed = functional.rms_norm(x.to(weight.dtype), weight.shape, weight, 1e-6).to(x.dtype)

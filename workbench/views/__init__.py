@@ -1,12 +1,19 @@
 """Plots and widgets. Nothing outside this package imports matplotlib or ipywidgets."""
 
 from workbench.views.benchmarks import ceiling_shares, time_and_memory
+from workbench.views.norms import beside_published, bytes_moved, error_spreads, ladder, norm_explorer, pairings
 from workbench.views.windows import crops, fault_maps, photograph, window_explorer, window_map
 
 __all__ = [
+    "beside_published",
+    "bytes_moved",
     "ceiling_shares",
     "crops",
+    "error_spreads",
     "fault_maps",
+    "ladder",
+    "norm_explorer",
+    "pairings",
     "photograph",
     "time_and_memory",
     "window_explorer",

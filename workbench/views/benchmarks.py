@@ -31,13 +31,13 @@ def ceiling_shares(panels: Panels) -> Figure:
                 labelled.add(_label(timing))
                 marker = "o" if colours[timing.name] == OURS else "D"
                 axes.errorbar(share, row, xerr=spread, fmt=marker, ms=4.5, color=colours[timing.name], label=label)
-        axes.axvline(100, color=INK, linewidth=1, zorder=1, label="ceiling: a copy of the same bytes")
+        axes.axvline(100, color=INK, linewidth=1, zorder=1, label="ceiling")
         axes.set_yticks(range(len(benchmarks)), [benchmark.title for benchmark in benchmarks], fontsize=8)
-        axes.set(ylim=(len(benchmarks) - 0.4, -0.6), xlabel="speed, % of the ceiling")
+        axes.set(ylim=(len(benchmarks) - 0.4, -0.6), xlabel="speed, % of a copy of the same bytes")
         axes.set_xlim(0, max(110, axes.get_xlim()[1]))
         axes.grid()
         _caption(axes, provenance)
-        axes.legend(ncols=4, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0, fontsize=8, columnspacing=1)
+        axes.legend(ncols=5, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0, fontsize=8, columnspacing=1)
     return figure
 
 
@@ -53,7 +53,7 @@ def time_and_memory(panels: Panels) -> Figure:
         labels, shades = list(map(_label, timings)), [colours[timing.name] for timing in timings]
         bars = time.barh(labels, [timing.time.median / 1e3 for timing in timings], color=shades)
         notes = [
-            f"{timing.time.median / 1e3:.1f} ms, {benchmark.speedup(timing.name, over=first):.2f}×"
+            f"{timing.time.median / 1e3:.3g} ms, {benchmark.speedup(timing.name, over=first):.2f}×"
             + " (host-bound)" * timing.host_bound
             for timing in timings
         ]
@@ -63,6 +63,7 @@ def time_and_memory(panels: Panels) -> Figure:
         time.invert_yaxis()
         for axes, unit in ((time, "device time, ms"), (memory, "peak memory above the weights, MiB")):
             axes.set_xlabel(unit)
+            axes.locator_params("x", nbins=5)
             axes.margins(x=0.7 if any(timing.host_bound for timing in timings) else 0.45)
         part.suptitle(f"{benchmark.title}: {provenance}", x=0.01, ha="left", fontsize=9.5, fontweight="bold")
     return figure

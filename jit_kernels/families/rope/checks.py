@@ -5,7 +5,7 @@ from itertools import combinations, product
 from numbers import Integral
 from typing import Any
 
-from torch import SymInt, Tensor
+from torch import SymInt, Tensor, is_grad_enabled
 
 from jit_kernels.families.operands import Operand, require_floats
 from jit_kernels.families.overlap import overlaps, overlaps_itself
@@ -73,7 +73,7 @@ def _check_matrices(
 
 def refuse_gradients(op: str, tensors: Sequence[Tensor]) -> None:
     for name, tensor in zip(NAMES[len(tensors) // 2], tensors, strict=True):
-        if tensor.requires_grad:
+        if tensor.requires_grad and is_grad_enabled():
             raise RuntimeError(
                 f"{op}: {name} requires grad, and the in-place forms have no backward. Call {op[:-1]} to train, or "
                 "run under torch.no_grad()."

@@ -105,3 +105,12 @@ def test_overlapping_intervals_are_called_noise():
 
 def test_a_slice_counts_itself_and_an_expanded_axis_once():
     assert touched_bytes([torch.ones(10, 10)[:2], torch.ones(1, 5).expand(100, 5)]) == 4 * (20 + 5)
+
+
+def test_the_peak_of_a_backward_leaves_out_what_forward_saved(device, capfd):
+    def make():
+        return torch.randn(2**18, device=device, requires_grad=True)
+
+    result = wb.bench({"two steps": lambda x: x.exp().exp()}, make, backward=True, ceiling=False, rounds=6)
+    assert result["two steps"].peak_bytes == 2 * 2**20
+    assert capfd.readouterr().err == ""

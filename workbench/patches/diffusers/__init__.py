@@ -1,0 +1,15 @@
+"""diffusers' FLUX and Qwen-Image transformers, and the adaptive norms that they share with other models."""
+
+from copy import copy
+
+from diffusers.hooks._helpers import TransformerBlockRegistry
+
+from workbench.patches.diffusers import flux, norms, qwen
+
+__all__: list[str] = []
+
+SWAPS = (*norms.SWAPS, *flux.SWAPS, *qwen.SWAPS)
+
+# The caches that skip blocks look them up by their exact class.
+for _block in (flux.FluxTransformerBlock, qwen.QwenImageTransformerBlock):
+    TransformerBlockRegistry.register(_block, copy(TransformerBlockRegistry.get(_block.__bases__[0])))

@@ -1,0 +1,96 @@
+"""The kernels in place of a model's norm layers, and when that is safe.
+
+A fused layer is never called, so it must be a plain one. People add hooks and processors at any time, so a patched
+module asks again on every call, and runs the library's code if it has to.
+"""
+
+from typing import Any
+
+import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.normalization import RMSNorm
+from torch import Tensor, nn
+
+from jit_kernels import adaln, rms_rope
+
+__all__: list[str] = []
+
+HEAD_NORMS = ("norm_q", "norm_k")
+TEXT_HEAD_NORMS = ("norm_added_q", "norm_added_k")
+
+
+def layer_norm_obstacle(module: nn.Module, names: tuple[str, ...] = ("norm",)) -> str | None:
+    for name in names:
+        norm = getattr(module, name)
+        if type(norm) is not nn.LayerNorm or norm.elementwise_affine or len(norm.normalized_shape) != 1:
+            return f"its {name} is no weightless LayerNorm"
+        if _hooked(norm):
+            return f"its {name} has a hook, which would be skipped"
+    return None
+
+
+def attention_obstacle(attention: Any, processor: type) -> str | None:
+    if type(attention.processor) is not processor:
+        return f"it keeps its custom attention processor, {type(attention.processor).__name__}"
+    for names in (HEAD_NORMS, TEXT_HEAD_NORMS) if attention.added_kv_proj_dim is not None else (HEAD_NORMS,):
+        for name in names:
+            norm = getattr(attention, name)
+            if (
+                type(norm) not in (nn.RMSNorm, RMSNorm)
+                or norm.weight is None
+                or getattr(norm, "bias", None) is not None
+            ):
+                return f"its {name} is no RMSNorm with a weight alone"
+            if norm.eps is None or norm.eps != getattr(attention, names[0]).eps:
+                return f"its {' and '.join(names)} do not state one eps"
+            if _hooked(norm):
+                return f"its {name} has a hook, which would be skipped"
+    return None
+
+
+def _hooked(layer: nn.Module) -> bool:
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return any(len(kind) > 0 for kind in hooks) or "forward" in layer.__dict__
+
+
+def modulated(norm: nn.LayerNorm, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """x is (B, N, D), and the others are (B, D) or (B, N, D)."""
+    if scale.ndim == 2:
+        scale, shift = scale[:, None], shift[:, None]
+    if x.dtype != scale.dtype or x.shape[0] != scale.shape[0]:  # torch would promote x, or broadcast it
+        x = x.to(torch.promote_types(x.dtype, scale.dtype)).expand(max(x.shape[0], scale.shape[0]), -1, -1)
+    return adaln(x, scale, shift, norm.eps)
+
+
+def rotation(cos: Tensor, minus_sin: Tensor, sin: Tensor, other_cos: Tensor) -> Tensor:
+    """The matrices for (B, N, H, D), from their entries as (N, D/2)."""
+    return torch.stack([cos, minus_sin, sin, other_cos], -1).unflatten(-1, (2, 2))[None, :, None]
+
+
+def heads(attention: Any, norms: tuple[str, str], qkv: tuple[Tensor, ...], matrices: Tensor) -> list[Tensor]:
+    """One stream's projections, split into heads, with q and k normed and turned."""
+    q_norm, k_norm = getattr(attention, norms[0]), getattr(attention, norms[1])
+    q, k, v = (part.unflatten(-1, (-1, q_norm.weight.shape[0])) for part in qkv)
+    return [*rms_rope(q, k, matrices.to(q.device), q_norm.weight, k_norm.weight, q_norm.eps), v]
+
+
+def attend(attention: Any, qkv: list[Tensor], mask: Tensor | None) -> Tensor:
+    """On the back end that the user chose, which diffusers keeps on the processor."""
+    backend, parallel = attention.processor._attention_backend, attention.processor._parallel_config
+    mixed: Tensor = dispatch_attention_fn(*qkv, attn_mask=mask, backend=backend, parallel_config=parallel)
+    return mixed.flatten(2).to(qkv[0].dtype)
+
+
+def attend_jointly(
+    attention: Any, text: list[Tensor], image: list[Tensor], mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The image's result and the text's."""
+    mixed = attend(attention, [torch.cat(pair, 1) for pair in zip(text, image, strict=True)], mask)
+    words, pixels = (part.contiguous() for part in mixed.split([text[0].shape[1], image[0].shape[1]], 1))
+    for layer in attention.to_out:
+        pixels = layer(pixels)
+    return pixels, attention.to_add_out(words)
+
+
+def within_range(x: Tensor) -> Tensor:
+    return x.clip(-65504, 65504) if x.dtype == torch.float16 else x
