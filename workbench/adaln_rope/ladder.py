@@ -47,5 +47,5 @@ def climb(tokens: int, width: int) -> Benchmark:
 
 def _launch(kernel: Any, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     y = torch.empty_like(x)
-    kernel[x.shape[1], 256](x, scale, shift, y, x.shape[2])
+    kernel[x.shape[0], 256](x, scale, shift, y, x.shape[1])
     return y

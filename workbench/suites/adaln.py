@@ -21,9 +21,10 @@ class AdaLN(Case):
 
     def inputs(self, device: torch.device | str) -> tuple[Tensor, ...]:
         tokens, width = self.shape
-        rows, dtype = (tokens, torch.float32) if self.variant == PER_ROW else (1, None)
-        modulation = self._random(device, 1, rows, 2 * width, dtype=dtype) / 4
-        return self._random(device, 1, tokens, width), *modulation.chunk(2, -1)
+        # With no batch axis: torch 2.11 compiles a backward of the wrong shape for a (1, 1, D) scale.
+        rows, dtype = ((tokens,), torch.float32) if self.variant == PER_ROW else ((), None)
+        modulation = self._random(device, *rows, 2 * width, dtype=dtype) / 4
+        return self._random(device, tokens, width), *modulation.chunk(2, -1)
 
     def eager(self, *inputs: Tensor) -> Tensor:
         x, scale, shift = inputs

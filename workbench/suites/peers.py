@@ -37,4 +37,7 @@ def comfy_kitchen(op: str, inputs: Sequence[torch.Tensor]) -> dict[str, Callable
 
     function = getattr(comfy_kitchen, op)
     backend = comfy_kitchen.registry.get_capable_backend(op, inspect.signature(function).bind(*inputs).arguments)
-    return {"comfy-kitchen" if backend in ("cuda", "hip") else f"comfy-kitchen ({backend})": function}
+    name = "comfy-kitchen" if backend in ("cuda", "hip") else f"comfy-kitchen ({backend})"
+    if op.endswith("adaln") and inputs[1].dtype != inputs[0].dtype:  # its CUDA kernel would misread them as x's dtype
+        return {name: lambda x, scale, shift: function(x, scale.to(x.dtype), shift.to(x.dtype))}
+    return {name: function}
