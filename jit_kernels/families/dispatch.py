@@ -91,5 +91,13 @@ def needs_plain_torch(op: str, choice: str, *numbers: Tensor) -> bool:
     return True
 
 
+def backward_needs_plain_torch(*gradients: Tensor) -> bool:
+    """Whether someone will differentiate the backward too, or has batched its gradients, as for a Jacobian."""
+    batched = not torch.compiler.is_compiling() and any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
+    if plain := batched or torch.is_grad_enabled():
+        backends.note(backends.REFERENCE)
+    return plain
+
+
 def _transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

@@ -1,5 +1,6 @@
 """The host's half of `include/rows.h` and `fold.h`."""
 
+import math
 import struct
 from collections.abc import Sequence
 
@@ -24,6 +25,11 @@ _FOLD_COLUMNS, _FOLD_THREADS = 8, 256
 def layout(strides: Sequence[int], dtype: torch.dtype) -> bytes:
     """A jk::Layout, from three strides and then the step along a row."""
     return struct.pack("=4qI4x", *strides, DTYPE_CODES[dtype])
+
+
+def past_limit(shape: Sequence[int]) -> bool:
+    """Symbolic sizes pass, or the limit would become a guard of the exported program. The real ones are checked."""
+    return any(type(count) is int and count > LIMIT for count in (math.prod(shape[:-1]), shape[-1]))
 
 
 def ceil_div(total: int, size: int) -> int:

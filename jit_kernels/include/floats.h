@@ -126,6 +126,24 @@ JK_INLINE Floats<Count> load(Global<const void> from, int64_t at, Dtype dtype) {
   return widen(load<Count>(static_cast<Global<const float>>(from) + at));
 }
 
+// Two runs of `Count`, end to end. Two calls of `load` would each wait for memory in turn.
+template <int Count, typename Scalar>
+JK_INLINE Floats<2 * Count> load_both(Global<const Scalar> from, int64_t first, int64_t second) {
+  const Words<Scalar, Count> one = load<Count>(from + first), other = load<Count>(from + second);
+  const Floats<Count> low = widen(one), high = widen(other);
+  Floats<2 * Count> both;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) both.at[i] = low.at[i], both.at[Count + i] = high.at[i];
+  return both;
+}
+
+template <int Count>
+JK_INLINE Floats<2 * Count> load_both(Global<const void> from, int64_t first, int64_t second, Dtype dtype) {
+  if (dtype == Dtype::kBFloat16) return load_both<Count>(static_cast<Global<const bfloat16>>(from), first, second);
+  if (dtype == Dtype::kFloat16) return load_both<Count>(static_cast<Global<const float16>>(from), first, second);
+  return load_both<Count>(static_cast<Global<const float>>(from), first, second);
+}
+
 template <int Count>
 JK_INLINE void store(Global<void> to, int64_t at, Dtype dtype, Floats<Count> numbers) {
   if (dtype == Dtype::kBFloat16) store(static_cast<Global<bfloat16>>(to) + at, narrow<bfloat16>(numbers));

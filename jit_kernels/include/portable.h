@@ -31,6 +31,7 @@ JK_INLINE To same_bits(From from) {
 
 JK_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return metal::mulhi(a, b); }
 JK_INLINE float rsqrt_of(float x) { return metal::precise::rsqrt(x); }
+JK_INLINE float fused(float a, float b, float c) { return metal::fma(a, b, c); }
 JK_INLINE void barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }
 JK_INLINE uint32_t shuffle(uint32_t word, uint32_t lane) { return metal::simd_shuffle(word, ushort(lane)); }
 JK_INLINE float shuffle_xor(float x, uint32_t distance) { return metal::simd_shuffle_xor(x, ushort(distance)); }
@@ -70,6 +71,7 @@ JK_INLINE To same_bits(From from) {
 
 JK_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return __umulhi(a, b); }
 JK_INLINE float rsqrt_of(float x) { return rsqrtf(x); }
+JK_INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }  // a * b + c, rounded once
 JK_INLINE void barrier() { __syncthreads(); }
 
 #ifdef __NVCC__

@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any, ParamSpec
 
 import matplotlib as mpl
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
 __all__: list[str] = []
@@ -42,7 +43,18 @@ def picture(draw: Callable[P, Figure]) -> Callable[P, Picture]:
     @wraps(draw)
     def rendered(*args: P.args, **kwargs: P.kwargs) -> Picture:
         with mpl.rc_context(_STYLE), io.BytesIO() as buffer:
-            draw(*args, **kwargs).savefig(buffer, format="png", dpi=110)
+            figure = draw(*args, **kwargs)
+            _plain_log_ticks(figure)
+            figure.savefig(buffer, format="png", dpi=110)
             return Picture(buffer.getvalue())
 
     return rendered
+
+
+def _plain_log_ticks(figure: Figure) -> None:
+    """matplotlib writes them as mathematics, which is turned off here."""
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        if isinstance(axis.get_major_formatter(), ticker.LogFormatter):
+            axis.set_major_formatter("{x:g}")
+        if isinstance(axis.get_minor_formatter(), ticker.LogFormatter):
+            axis.set_minor_formatter(ticker.NullFormatter())

@@ -107,7 +107,7 @@ def beside_published(ours: Sequence[Benchmark], provenance: str, source: str, sh
         (0.19, [shares[benchmark.title] for benchmark in shared], PEERS[0], f"comfy-kitchen, {source}"),
     ):
         bars = axes.barh(rows + offset, 100 * np.array(values), 0.38, color=colour, label=label)
-        axes.bar_label(bars, fmt="{:.0f}%", padding=-28, color="w", fontsize=8)
+        axes.bar_label(bars, fmt="{:.0f}%", label_type="center", color="w", fontsize=8)
     axes.axvline(100, color=INK, linewidth=1)
     axes.set_yticks(rows, [benchmark.title for benchmark in shared], fontsize=8)
     axes.invert_yaxis()

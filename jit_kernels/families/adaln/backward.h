@@ -63,7 +63,7 @@ JK_INLINE void backward_in_registers(jk::Global<const Scalar> x, jk::Global<cons
       next_dy = hold<Packs>(dy + jk::start(plan.dy, next), width, block);
     }
 
-    const float mean = plan.rows.centred ? mean_of(held_x, width, block) : 0.0f;
+    const Mean mean = plan.rows.centred ? mean_of(held_x, sizeof(Scalar) == 4, plan.rows, block) : Mean{};
     jk::Floats<3> totals = {};
 #pragma unroll
     for (int p = 0; p < Packs; ++p) {
@@ -71,7 +71,7 @@ JK_INLINE void backward_in_registers(jk::Global<const Scalar> x, jk::Global<cons
       const jk::Floats<kPack> numbers = jk::widen(held_x.packs[p]), incoming = jk::widen(held_dy.packs[p]);
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
-        add_to(totals, numbers.at[i] - mean, incoming.at[i] * scales[p].at[i] + incoming.at[i]);
+        add_to(totals, mean.deviation(numbers.at[i]), incoming.at[i] * scales[p].at[i] + incoming.at[i]);
       }
     }
     const Slopes slopes = slopes_from(block.sum(totals), plan.rows);
@@ -83,7 +83,7 @@ JK_INLINE void backward_in_registers(jk::Global<const Scalar> x, jk::Global<cons
       jk::Floats<kPack> outgoing;
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
-        const float n = (numbers.at[i] - mean) * slopes.factor;
+        const float n = mean.deviation(numbers.at[i]) * slopes.factor;
         outgoing.at[i] = slopes.dx(incoming.at[i] * scales[p].at[i] + incoming.at[i], n);
         scale_sums[p].at[i] += incoming.at[i] * n, shift_sums[p].at[i] += incoming.at[i];
       }
@@ -112,16 +112,17 @@ JK_INLINE void backward_looped(jk::Global<const void> x, jk::Global<const void> 
 
   for (bool first = true; place.inner < plan.length; place = next_in_run(place, plan), first = false) {
     const jk::Row<const void> numbers = jk::row(x, plan.x, place), incoming = jk::row(dy, plan.dy, place);
-    const float mean = plan.rows.centred ? mean_of(numbers, width, block) : 0.0f;
+    const bool wide = plan.x.dtype == jk::Dtype::kFloat32;
+    const Mean mean = plan.rows.centred ? mean_of(numbers, wide, plan.rows, block) : Mean{};
     jk::Floats<3> totals = {};
     for (uint32_t column = block.member; column < width; column += block.size) {
-      add_to(totals, numbers[column] - mean, incoming[column] * (1 + scales[column]));
+      add_to(totals, mean.deviation(numbers[column]), incoming[column] * (1 + scales[column]));
     }
     const Slopes slopes = slopes_from(block.sum(totals), plan.rows);
 
     const jk::Row<void> outgoing = jk::row(dx, plan.dx, place);
     for (uint32_t column = block.member; column < width; column += block.size) {
-      const float n = (numbers[column] - mean) * slopes.factor, gradient = incoming[column];
+      const float n = mean.deviation(numbers[column]) * slopes.factor, gradient = incoming[column];
       outgoing.set(column, slopes.dx(gradient * (1 + scales[column]), n));
       if (!plan.sums_wanted) continue;
       scale_sums.set(column, (first ? 0.0f : scale_sums[column]) + gradient * n);

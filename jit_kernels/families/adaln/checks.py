@@ -1,11 +1,9 @@
 """Which arguments adaLN takes."""
 
-import math
-
 from torch import Tensor
 
 from jit_kernels.families.operands import Operand, require_floats
-from jit_kernels.families.rows import LIMIT
+from jit_kernels.families.rows import LIMIT, past_limit
 
 __all__: list[str] = []
 
@@ -19,12 +17,11 @@ def check(x: Tensor | Operand, scale: Tensor | Operand, shift: Tensor | Operand,
     require_floats(op, x=x, scale=scale, shift=shift)
     if not shape:
         raise ValueError(f"{op}: x is a single number, with no last axis to normalise.")
-    if shape[-1] > LIMIT or math.prod(shape[:-1]) > LIMIT:
+    if past_limit(shape):
         raise ValueError(f"{op}: x is {shape}, past the limit of {LIMIT} rows, and as many numbers a row. Split it.")
     for name, operand in (("scale", scale), ("shift", shift)):
         aligned = zip(reversed(operand.shape), reversed(shape), strict=False)
         if len(operand.shape) > len(shape) or any(size != 1 and size != whole for size, whole in aligned):
-            raise ValueError(
-                f"{op}: {name} is {tuple(operand.shape)}, which does not broadcast to x's {shape}. "
-                f"For one row a sample of a (B, N, D) input, pass {name}[:, None]."
-            )
+            by_sample = len(shape) == 3 and tuple(operand.shape) == shape[::2]
+            hint = f"For one row a sample, pass {name}[:, None]." if by_sample else "The result has x's shape."
+            raise ValueError(f"{op}: {name} is {tuple(operand.shape)}, which does not broadcast to x's {shape}. {hint}")

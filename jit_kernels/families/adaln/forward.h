@@ -21,14 +21,14 @@ JK_INLINE void forward_in_registers(jk::Global<const Scalar> x, jk::Global<const
   const Held<Modulation, Packs> scales = hold<Packs>(scale + jk::start(plan.scale, place), width, block);
   const Held<Modulation, Packs> shifts = hold<Packs>(shift + jk::start(plan.shift, place), width, block);
 
-  const float mean = Centred ? mean_of(held, width, block) : 0.0f;
+  const Mean mean = Centred ? mean_of(held, sizeof(Scalar) == 4, plan.rows, block) : Mean{};
   float squares = 0;
 #pragma unroll
   for (int p = 0; p < Packs; ++p) {
     const jk::Floats<kPack> numbers = jk::widen(held.packs[p]);
     float part = 0;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) part += (numbers.at[i] - mean) * (numbers.at[i] - mean);
+    for (int i = 0; i < kPack; ++i) part += mean.deviation(numbers.at[i]) * mean.deviation(numbers.at[i]);
     if (column_of(p, block) < width) squares += part;
   }
   const float factor = factor_from(block.sum(squares), plan.rows);
@@ -40,7 +40,7 @@ JK_INLINE void forward_in_registers(jk::Global<const Scalar> x, jk::Global<const
     jk::Floats<kPack> numbers = jk::widen(held.packs[p]);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      numbers.at[i] = (numbers.at[i] - mean) * (factor * times.at[i] + factor) + plus.at[i];
+      numbers.at[i] = mean.deviation(numbers.at[i]) * (factor * times.at[i] + factor) + plus.at[i];
     }
     const jk::Words<Scalar, kPack> result = jk::narrow<Scalar>(numbers);
     if (column_of(p, block) < width) jk::store(y + column_of(p, block), result);
@@ -54,10 +54,11 @@ JK_INLINE void forward_looped(jk::Global<const void> x, jk::Global<const void> s
   const uint32_t width = plan.rows.width;
   const jk::Row<const void> numbers = jk::row(x, plan.x, place);
 
-  const float mean = plan.rows.centred ? mean_of(numbers, width, block) : 0.0f;
+  const bool wide = plan.x.dtype == jk::Dtype::kFloat32;
+  const Mean mean = plan.rows.centred ? mean_of(numbers, wide, plan.rows, block) : Mean{};
   float squares = 0;
   for (uint32_t column = block.member; column < width; column += block.size) {
-    const float deviation = numbers[column] - mean;
+    const float deviation = mean.deviation(numbers[column]);
     squares += deviation * deviation;
   }
   const float factor = factor_from(block.sum(squares), plan.rows);
@@ -65,6 +66,6 @@ JK_INLINE void forward_looped(jk::Global<const void> x, jk::Global<const void> s
   const jk::Row<const void> times = jk::row(scale, plan.scale, place), plus = jk::row(shift, plan.shift, place);
   const jk::Row<void> results = {y, int64_t(block.number) * width, 1, plan.x.dtype};
   for (uint32_t column = block.member; column < width; column += block.size) {
-    results.set(column, (numbers[column] - mean) * (factor * times[column] + factor) + plus[column]);
+    results.set(column, mean.deviation(numbers[column]) * (factor * times[column] + factor) + plus[column]);
   }
 }

@@ -53,6 +53,6 @@ def _by_row(*tensors: Tensor) -> list[Tensor]:
 
 
 def _shaped_like(total: Tensor, like: Tensor) -> Tensor:
-    if total.shape == like.shape and total.dtype == like.dtype:
-        return total
+    if total.numel() == like.numel() and total.dtype == like.dtype:  # sum_to_size would launch a kernel to drop an axis
+        return total.view(like.shape).detach()
     return total.sum_to_size(like.shape).to(like.dtype)

@@ -44,32 +44,43 @@ JK_INLINE Held<Scalar, Packs> hold(jk::Global<const Scalar> row, uint32_t width,
   return held;
 }
 
-// For fp32 numbers, the sum's own rounding can be as large as their spread. A second pass corrects it.
-template <typename Scalar, int Packs>
-JK_INLINE float mean_of(Held<Scalar, Packs> x, uint32_t width, jk::Local<jk::Block> block) {
-  float mean = 0;
-#pragma unroll
-  for (int pass = 0; pass < (sizeof(Scalar) == 4 ? 2 : 1); ++pass) {
-    float total = 0;
-#pragma unroll
-    for (int p = 0; p < Packs; ++p) {
-      const jk::Floats<kPack> numbers = jk::widen(x.packs[p]);
-      float part = 0;
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) part += numbers.at[i] - mean;
-      if (column_of(p, block) < width) total += part;
-    }
-    mean += block.sum(total) / float(width);  // a division, so that the mean of equal numbers is exact
-  }
-  return mean;
+// As two numbers, since the rounding error of one can be as large as the row's spread.
+struct Mean {
+  float high, low;
+
+  JK_INLINE float deviation(float x) const { return x - high - low; }
+};
+
+// From an estimate, and the sum of the row's differences from that. For a row of equal numbers it is exact.
+JK_INLINE Mean refined(float estimate, float excess, jk::Uniform<Rows> rows) {
+  const float high = estimate + excess * rows.per_width;
+  return {high, jk::fused(estimate - high, float(rows.width), excess) * rows.per_width};
 }
 
-JK_INLINE float mean_of(jk::Row<const void> x, uint32_t width, jk::Local<jk::Block> block) {
-  float mean = 0;
-  for (int pass = 0; pass < (x.dtype == jk::Dtype::kFloat32 ? 2 : 1); ++pass) {
-    float total = 0;
-    for (uint32_t column = block.member; column < width; column += block.size) total += x[column] - mean;
-    mean += block.sum(total) / float(width);
+template <typename Scalar, int Packs>
+JK_INLINE float excess_over(float estimate, Held<Scalar, Packs> x, uint32_t width, jk::Local<jk::Block> block) {
+  float total = 0;
+#pragma unroll
+  for (int p = 0; p < Packs; ++p) {
+    const jk::Floats<kPack> numbers = jk::widen(x.packs[p]);
+    float part = 0;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) part += numbers.at[i] - estimate;
+    if (column_of(p, block) < width) total += part;
   }
-  return mean;
+  return block.sum(total);
+}
+
+JK_INLINE float excess_over(float estimate, jk::Row<const void> x, uint32_t width, jk::Local<jk::Block> block) {
+  float total = 0;
+  for (uint32_t column = block.member; column < width; column += block.size) total += x[column] - estimate;
+  return block.sum(total);
+}
+
+// Half-precision numbers that lie close together sum all but exactly in fp32. Wider ones need a second pass.
+template <typename Numbers>
+JK_INLINE Mean mean_of(Numbers x, bool wide, jk::Uniform<Rows> rows, jk::Local<jk::Block> block) {
+  const float total = excess_over(0, x, rows.width, block), estimate = total * rows.per_width;
+  if (wide) return refined(estimate, excess_over(estimate, x, rows.width, block), rows);
+  return refined(estimate, jk::fused(-estimate, float(rows.width), total), rows);
 }

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from jit_kernels import backends
 from jit_kernels.families.adaln import launch, reference
 from jit_kernels.families.adaln.checks import check, name_of
 from jit_kernels.families.adaln.plan import FAMILY
-from jit_kernels.families.dispatch import define_op, needs_plain_torch, unwatched
+from jit_kernels.families.dispatch import backward_needs_plain_torch, define_op, needs_plain_torch, unwatched
 from jit_kernels.families.operands import epsilon_from, require_tensors
 
 __all__ = ["adaln", "rms_adaln"]
@@ -61,10 +60,9 @@ def _remember(x: Tensor, scale: Tensor, shift: Tensor, *options: Any) -> tuple[t
 
 
 def _backward(saved: Sequence[Tensor], options: Any, dy: Tensor) -> tuple[Tensor, ...]:
-    if torch.is_grad_enabled():  # someone wants to differentiate this too
+    if backward_needs_plain_torch(dy):
         x, scale, shift = saved
         _, eps, centred, _ = options
-        backends.note(backends.REFERENCE)
         return reference.backward(dy, x, scale, shift, eps, centred)
     run: Any = _run_backward if unwatched(dy, *saved) else _BACKWARD
     return tuple(run(dy, *saved, *options))

@@ -19,9 +19,9 @@ from jit_kernels.toolchain.launcher import Kernel, Prepared
 __all__: list[str] = []
 
 PACK, MOST_THREADS = 8, 512  # as in norm.h and sums.h
-FORWARD_PACKS = (3, 4)
-"""How many a thread may hold. The first that covers a row is used. Fewer spend too long on the sums, and more
-take too many registers."""
+FORWARD_PACKS = (1, 3, 4)
+"""How many a thread may hold; the first that covers a row is used. With fewer than three it spends too long on the
+sums, unless each row brings its own fp32 scale and shift."""
 BACKWARD_PACKS = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 2}
 BACKWARD_THREADS = 132 * 384
 """In all. More would hide more latency, but leave more partial sums. It does not follow the card, so that the order
@@ -30,7 +30,7 @@ of the sums does not either."""
 _FORWARD: dict[tuple[object, ...], str] = {
     (dtype, modulation, packs, centred): f"forward<{SCALARS[dtype]}, {SCALARS[modulation]}, {packs}, {FLAGS[centred]}>"
     for dtype, modulation, packs, centred in product(SCALARS, SCALARS, FORWARD_PACKS, FLAGS)
-    if modulation in (dtype, torch.float32)
+    if (modulation == dtype and packs > 1) or modulation == torch.float32 != dtype
 }
 _BACKWARD = {dtype: f"backward<{SCALARS[dtype]}, {packs}>" for dtype, packs in BACKWARD_PACKS.items()}
 
@@ -68,7 +68,8 @@ def plan_forward(eps: float, centred: bool, *given: Facts) -> Prepared | None:
         return None
     axes = _three(axes, len(operands))
     modulation = scale.dtype if scale.dtype == shift.dtype else None
-    fast = {packs: _FORWARD.get((x.dtype, modulation, packs, centred)) for packs in FORWARD_PACKS}
+    choices = FORWARD_PACKS if axes[-1].strides[1] else FORWARD_PACKS[1:]
+    fast = {packs: _FORWARD.get((x.dtype, modulation, packs, centred)) for packs in choices}
     kernel, threads = _choose(fast, "forward_generic", operands)
     blocks = [axis.size for axis in axes]
     fields = _layouts(axes, operands) + _rows(blocks, x.shape[-1], eps, centred)

@@ -18,12 +18,12 @@ _EPS = 1e-6
 
 
 def trials(toolchain: Toolchain, device: torch.device) -> Iterator[Trial]:
-    # An odd width, and one for each number of packs: a short row, or one just past what fewer can hold.
-    widths = [77, 1160, *(packs * PACK * MOST_THREADS + PACK for packs in FORWARD_PACKS[:-1])]
+    # Rows of modulation and width: the generic kernel, and then each number of packs.
+    shapes = [(1, 77), (2, 264), (1, 1160), (1, FORWARD_PACKS[-2] * PACK * MOST_THREADS + PACK)]
     dtypes = [(dtype, modulation) for dtype in SCALARS for modulation in dict.fromkeys((dtype, torch.float32))]
-    for number, ((dtype, modulation), width, centred) in enumerate(product(dtypes, widths, (False, True))):
+    for number, ((dtype, modulation), (rows, width), centred) in enumerate(product(dtypes, shapes, (False, True))):
         x, dy = noise((2, 2, 2, width), dtype, 2 * number)
-        scale, shift = noise((2, 2, 1, width), modulation, 2 * number + 1)
+        scale, shift = noise((2, 2, rows, width), modulation, 2 * number + 1)
         *inputs, incoming = (tensor.to(device, copy=True) for tensor in (x, scale, shift, dy))
 
         forward = plan_forward(_EPS, centred, *map(facts, inputs))
@@ -35,5 +35,6 @@ def trials(toolchain: Toolchain, device: torch.device) -> Iterator[Trial]:
 
         gradients = launch.backward(toolchain, incoming, inputs[0], inputs[1], inputs[2], _EPS, centred, True)
         expected = reference.backward(dy, x, scale, shift, _EPS, centred)
-        for name, got, wanted in zip((backward.launch.name, "fold", "fold"), gradients, expected, strict=True):
+        names = [backward.launch.name, *[(backward.fold or backward.launch).name] * 2]
+        for name, got, wanted in zip(names, gradients, expected, strict=True):
             yield Trial(name, got, wanted, tolerance(wanted.dtype))

@@ -9,7 +9,7 @@ from torch import SymInt, Tensor, is_grad_enabled
 
 from jit_kernels.families.operands import Operand, require_floats
 from jit_kernels.families.overlap import overlaps, overlaps_itself
-from jit_kernels.families.rows import LIMIT
+from jit_kernels.families.rows import LIMIT, past_limit
 
 __all__: list[str] = []
 
@@ -40,7 +40,7 @@ def check(operands: Sequence[Tensor | Operand], split: bool, rot_dim: int, in_pl
             raise ValueError(
                 f"{op}: {name} is {shape}, but needs four axes: batch, heads and tokens in either order, and dim."
             )
-        if shape[3] > LIMIT or shape[0] * shape[1] * shape[2] > LIMIT:
+        if past_limit(shape):
             raise ValueError(f"{op}: {name} is {shape}, past the limit of {LIMIT} heads in all. Split it.")
         if (weight := tuple(operands[count + 1 + side].shape)) != shape[3:]:
             raise ValueError(f"{op}: {names[count + 1 + side]} is {weight}, but {name}'s heads need ({shape[3]},).")

@@ -130,11 +130,7 @@ JK_INLINE Share<Split> share_of(Task task, jk::Global<const void> matrices, jk::
     share.matrices = jk::load<4 * kPairs>(matrices, at, plan.matrices.dtype);
   }
   if (share.real) {
-    const jk::Dtype dtype = plan.sides[task.side].weight.dtype;
-    const jk::Floats<kPairs> low = jk::load<kPairs>(weight, share.low, dtype);
-    const jk::Floats<kPairs> high = jk::load<kPairs>(weight, share.high, dtype);
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) share.weights.at[i] = low.at[i], share.weights.at[kPairs + i] = high.at[i];
+    share.weights = jk::load_both<kPairs>(weight, share.low, share.high, plan.sides[task.side].weight.dtype);
   }
   return share;
 }

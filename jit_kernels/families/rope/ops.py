@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jit_kernels import backends
-from jit_kernels.families.dispatch import define_op, needs_plain_torch, unwatched
+from jit_kernels.families.dispatch import backward_needs_plain_torch, define_op, needs_plain_torch, unwatched
 from jit_kernels.families.operands import epsilon_from, require_tensors
 from jit_kernels.families.rope import launch, reference
 from jit_kernels.families.rope.checks import NAMES, check, name_of, refuse_gradients, refuse_overlap, rot_dim_from
@@ -77,7 +77,8 @@ def _run_reference(tensors: Sequence[Tensor], eps: float, split: bool, rot_dim: 
 
 def _laid_out_like(x: Tensor, y: Tensor) -> Tensor:
     strides = result_strides(x.shape, x.stride())
-    return y if y.stride() == strides else y.new_empty_strided(y.shape, strides).copy_(y)
+    # Never a view, which autograd would forbid changing in place.
+    return y if y.stride() == strides and not y._is_view() else y.new_empty_strided(y.shape, strides).copy_(y)
 
 
 def _meta(in_place: bool, *arguments: Any) -> Any:
@@ -94,8 +95,7 @@ def _remember(*arguments: Any) -> tuple[tuple[Tensor, ...], Any]:
 
 def _backward(saved: Sequence[Tensor], options: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
     (xs, matrices, weights), (learned, sums_wanted, eps, split, choice) = _parts(saved), options
-    if torch.is_grad_enabled():  # someone wants to differentiate this too
-        backends.note(backends.REFERENCE)
+    if backward_needs_plain_torch(*dys):
         gradients = _reference_backward(dys, xs, matrices, weights, eps, split)
     else:
         run = _run_backward if unwatched(*dys, *saved) else _BACKWARD
@@ -114,14 +114,14 @@ def _reference_backward(
     dxs, sums = zip(
         *(reference.backward(dy, x, _trimmed(matrices, x), w, eps, split) for dy, x, w in sides), strict=True
     )
-    return [*map(_laid_out_like, xs, dxs), *sums]
+    return [*dxs, *sums]
 
 
 def _matrices_gradient(
     dys: Tensors, xs: Tensors, matrices: Tensor, weights: Tensors, eps: float, split: bool
 ) -> Tensor:
     """Few models learn their frequencies, so this has no kernel."""
-    total = torch.zeros_like(matrices)
+    total = dys[0].new_zeros(matrices.shape, dtype=matrices.dtype)
     for dy, x, weight in zip(dys, xs, weights, strict=True):
         _trimmed(total, x).add_(reference.matrices_gradient(dy, x, _trimmed(matrices, x), weight, eps, split))
     return total
@@ -139,7 +139,8 @@ def _run_backward(
 ) -> list[Tensor]:
     if (toolchain := FAMILY.toolchain(choice, matrices.device)) and xs[0].numel() and xs[-1].numel():
         return launch.backward(toolchain, dys, xs, matrices, weights, eps, split, sums_wanted)
-    return _reference_backward(dys, xs, matrices, weights, eps, split)[: None if sums_wanted else len(xs)]
+    gradients = _reference_backward(dys, xs, matrices, weights, eps, split)
+    return [*map(_laid_out_like, xs, gradients), *(gradients[len(xs) :] if sums_wanted else ())]
 
 
 def _meta_backward(

@@ -79,14 +79,15 @@ def _result(x: Operand) -> Operand:
 def _plan(way: str, sides: list[Side], matrices: Operand, eps: float, split: bool, sums_wanted: bool) -> Plan | None:
     q, k = sides[0].x, sides[-1].x
     # Heads lie along the axis that shares its matrices. If both do, q and k must agree along the other.
-    heads_last = matrices.shape[2] == 1 and (matrices.shape[1] > 1 or q.shape[1] == k.shape[1])
+    varies = matrices.broadcast(6)
+    heads_last = not varies[2] and (varies[1] or q.shape[1] == k.shape[1])
     _, token_axis, head_axis = order = (0, 1, 2) if heads_last else (0, 2, 1)
     if q.dtype != k.dtype or any(q.shape[axis] != k.shape[axis] for axis in (0, token_axis, 3)):
         return None
     positions, width, rotated = q.shape[0] * q.shape[token_axis], q.shape[3], 2 * matrices.shape[3]
 
     fast = width % PACK == 0 and width <= LANES * PACK and rotated % (2 * PACK if split else PACK) == 0
-    fast &= matrices.shape[head_axis] == 1 and matrices.in_packs(3)
+    fast &= not varies[head_axis] and matrices.in_packs(3)
     fast &= all(operand.in_packs() for side in sides for operand in side)
     name = f"{way}<{SCALARS[q.dtype]}, {FLAGS[split]}>" if fast else f"{way}_generic"
     size = min(1 << (ceil_div(width, PACK if fast else 2) - 1).bit_length(), LANES)

@@ -46,5 +46,5 @@ def _turn(x: Tensor, matrices: Tensor, split: bool) -> Tensor:
     pairs, matrices = matrices.shape[-3], matrices.to(x.dtype)
     a, b = _halves(x, pairs, split)
     halves = [torch.addcmul(matrices[..., i, 0] * a, matrices[..., i, 1], b) for i in (0, 1)]
-    turned = torch.stack(halves, -2 if split else -1).flatten(-2)
+    turned = torch.stack(halves, -2 if split else -1).reshape(*x.shape[:-1], 2 * pairs)
     return turned if 2 * pairs == x.shape[-1] else torch.cat([turned, x[..., 2 * pairs :]], -1)

@@ -121,6 +121,13 @@ class TestOnEveryBackend:
         assert error(jk.adaln(x, zero, zero), expected) <= 1.001 * error(eager, expected)
 
     @pytest.mark.parametrize("width", [3072, 1001])
+    def test_a_spread_near_the_rounding_error_of_the_mean(self, backend, width):
+        kernels_only()
+        x, zero = torch.full((width,), 1000, dtype=FP16, device=backend), torch.zeros(width, dtype=FP16, device=backend)
+        x[5] = 1000.5
+        torch.testing.assert_close(exact(jk.adaln(x, zero, zero)), formula("adaln", exact(x), 0, 0), rtol=5e-4, atol=0)
+
+    @pytest.mark.parametrize("width", [3072, 1001])
     @pytest.mark.parametrize("dtype", DTYPES, ids=str)
     def test_a_row_of_equal_numbers_gives_the_shift(self, backend, width, dtype):
         _, scale, shift = operands(backend, (1, 1, width), dtype)

@@ -85,6 +85,20 @@ class TestWithKernels:
         assert backward == forward
 
     @every
+    def test_batched_gradients(self, backend, function, make):
+        def totals(*inputs):
+            return torch.stack([part.sin().sum() for part in function(*inputs)])
+
+        jacobian = partial(torch.autograd.functional.jacobian, totals, tuple(make(backend)))
+        torch.testing.assert_close(jacobian(vectorize=True), jacobian(), rtol=1e-4, atol=1e-4)
+
+    @every
+    def test_a_result_may_be_changed_in_place(self, backend, function, make):
+        inputs = [tensor.contiguous() for tensor in make(backend)]
+        doubled = gradients(lambda *given: function(*given)[0].mul_(2).sum(), inputs, None)[0]
+        torch.testing.assert_close(doubled, 2 * gradients(lambda *given: function(*given)[0].sum(), inputs, None)[0])
+
+    @every
     def test_second_derivatives(self, backend, function, make):
         def curvature(*inputs):
             first = torch.autograd.grad(loss(function)(*inputs), inputs, create_graph=True)
@@ -122,3 +136,13 @@ def test_meta_tensors_give_shapes():
         == [q.shape, k.shape]
     )
     assert jk.adaln(q, rest[1], rest[2]).shape == q.shape
+
+
+def test_an_exported_program_takes_any_batch():
+    class Both(torch.nn.Module):
+        def forward(self, x):
+            return jk.rms_rope1(jk.adaln(x, weight, weight), matrices[:1], weight)
+
+    q, _, matrices, weight, _ = test_rope.operands("cpu", 16)
+    program = torch.export.export(Both(), (q.clone(),), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    assert torch.equal(program.module()(q.repeat(3, 1, 1, 1)), Both()(q.repeat(3, 1, 1, 1)))

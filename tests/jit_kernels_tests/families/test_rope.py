@@ -88,6 +88,12 @@ class TestOnEveryBackend:
         q, k, _, *weights = operands(backend)
         assert_right(split, q, k, randn(*leading, 32, 2, 2, dtype=FP32, device=backend), *weights)
 
+    def test_expanded_matrices_take_the_fast_path(self, backend, launches):
+        kernels_only()
+        q, k, matrices, *weights = operands(backend)
+        assert_right(False, q, k, matrices.expand(2, 3, 5, 32, 2, 2), *weights)
+        assert launches[-2][0].startswith("backward<")
+
     def test_interleaved_trims_long_frequencies_to_each_input(self, backend):
         q, k, matrices, *weights = operands(backend, tokens=7, bhnd=True)
         assert_right(False, q[:, :, :5], k[:, :, :5], matrices, *weights)

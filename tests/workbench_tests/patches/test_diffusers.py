@@ -264,3 +264,14 @@ def test_a_release_without_these_models_is_left_alone_with_a_warning(rig, monkey
     monkeypatch.setitem(sys.modules, "diffusers.hooks._helpers", None)
     with pytest.warns(UserWarning, match="leaves this release of diffusers alone"):
         assert wb.patch(rig.model).replaced == ()
+
+
+@pytest.mark.parametrize("rig", ["qwen"], indirect=True)
+def test_qwens_modulation_may_be_wrapped_after_the_patch(rig):
+    def wrap(model):
+        block, modulate = model.transformer_blocks[0], model.transformer_blocks[0]._modulate
+        block._modulate = lambda *arguments: [2 * part for part in modulate(*arguments)]
+
+    wb.patch(rig.model)
+    rig.both(wrap)
+    rig.assert_same({"adaln": 5, "rms_rope": 4})

@@ -18,6 +18,8 @@ def _attention_obstacle(attention: nn.Module) -> str | None:
 
 
 def _block_obstacle(block: nn.Module) -> str | None:
+    if "_modulate" in block.__dict__:
+        return "_modulate is overridden on the instance"
     return fused.layer_norm_obstacle(block, ("img_norm1", "img_norm2", "txt_norm1", "txt_norm2"))
 
 
