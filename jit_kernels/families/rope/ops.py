@@ -43,7 +43,7 @@ def _parts(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor, Sequenc
 
 
 def _trimmed(matrices: Tensor, x: Tensor) -> Tensor:
-    return matrices[:, :, : x.shape[2]] if matrices.shape[2] > 1 else matrices
+    return matrices.narrow(2, 0, x.shape[2]) if matrices.shape[2] > x.shape[2] else matrices
 
 
 def _new(x: Tensor) -> Tensor:
