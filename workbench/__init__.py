@@ -4,13 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from workbench import attention, memory
     from workbench.measure.accuracy import check
     from workbench.measure.benchmark import bench
     from workbench.measure.resources import resources
     from workbench.patches import patch
 
-__all__ = ["bench", "check", "patch", "resources"]
+__all__ = ["attention", "bench", "check", "memory", "patch", "resources"]
 
+_TOPICS = ("attention", "memory")
 _HOMES = {
     "bench": "measure.benchmark",
     "check": "measure.accuracy",
@@ -20,6 +22,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in _TOPICS:
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

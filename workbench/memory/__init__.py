@@ -1,0 +1,3 @@
+"""What the card can hold. Importing this does not import torch."""
+
+__all__: list[str] = []

@@ -1,0 +1,40 @@
+"""Numbers of bytes, as people type and read them."""
+
+import math
+import re
+from decimal import Decimal
+from numbers import Real
+
+from workbench.errors import InputError
+
+__all__: list[str] = []
+
+Size = int | float | str
+
+_SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+)(?:e(\+?\d{1,2}))?\s*(?:([kmgt])(i?))?(b|bytes?)?", re.IGNORECASE | re.ASCII)
+_LONGEST, _LARGEST = 40, 2**62
+
+
+def parse_size(given: object, name: str = "budget") -> int:
+    """A byte count, or text such as "1.5GiB", "512 MB" or "8gb". A GB is 10⁹ bytes, and a GiB or a G is 2³⁰."""
+    if isinstance(given, str):
+        found = len(given) <= _LONGEST and _SIZE.fullmatch(" ".join(given.split()))
+        if found:
+            number, exponent, prefix, binary, unit = found.groups("")
+            base = 1000 if unit and not binary else 1024
+            size = Decimal(number).scaleb(int(exponent or 0)) * base ** " kmgt".index(prefix.lower() or " ")
+            if size <= _LARGEST and (prefix or size == int(size)):
+                return int(size)
+    elif isinstance(given, Real) and not isinstance(given, bool) and 0 <= given <= _LARGEST:  # type: ignore[operator]
+        return math.floor(given)
+    raise InputError(f'{name} is {given!r:.60}; give a number of bytes, or a size such as "512MiB" or "1.5 GB".')
+
+
+def format_size(size: float, *, at_least: bool = False) -> str:
+    """To three figures or so, in binary units. With `at_least` it rounds up, so that the text is enough."""
+    power = min(4, max(0, int(abs(size)).bit_length() - 1) // 10)
+    number = size / 1024**power
+    places = 0 if power == 0 or abs(number) >= 100 else 1 if abs(number) >= 10 else 2
+    if at_least:
+        number = math.ceil(number * 10**places) / 10**places
+    return f"{number:.{places}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
