@@ -124,5 +124,37 @@ def bench(families: tuple[str, ...], as_json: bool) -> None:
             click.echo(f"{benchmark}\n")
 
 
+@main.group()
+def plan() -> None:
+    """Say whether something will fit a card, and how it should run. No GPU is needed."""
+
+
+@plan.command()
+@click.option("--model", help="Take the sizes of one of: flux, z-image, sdxl, vae, wan, llama. Options override them.")
+@click.option("--tokens", type=int, help="Of the queries.")
+@click.option("--heads", type=int)
+@click.option("--dim", type=int, help="Of a head.")
+@click.option("--batch", type=int)
+@click.option("--keys", type=int, help="Their tokens, if not as many.")
+@click.option("--kv-heads", type=int, help="For grouped queries.")
+@click.option("--dtype", help="fp16, bf16 or fp32.  [default: bf16]")
+@click.option("--causal/--no-causal", default=None)
+@click.option("--mask", is_flag=True, default=None, help="With a mask that hides padding.")
+@click.option("--train", is_flag=True, default=None, help="Price the backward too.")
+@click.option("--card", metavar="SIZE", help="The card's memory, such as 8GiB.")
+@click.option("--held", default="0", metavar="SIZE", help="What weights and other tensors take of it.")
+@click.option("--budget", metavar="SIZE", help="[default: 1GiB, or what the card has left]")
+@click.option("--no-fused", is_flag=True, help="For a card with no fused attention kernel, as many of AMD's.")
+@_json_option
+def attention(
+    model: str | None, card: str | None, held: str, budget: str | None, no_fused: bool, as_json: bool, **given: Any
+) -> None:
+    """Price one call of attention: fused, by torch's math kernel, and chunked."""
+    from workbench.attention.sizing import fit, sizes_from
+
+    result = fit(sizes_from(model, given), budget=budget, card=card, held=held, fused=not no_fused)
+    click.echo(_json(attention=result) if as_json else result)
+
+
 def _json(**content: Any) -> str:
     return json.dumps({"version": 1, **content}, indent=1, default=dataclasses.asdict)

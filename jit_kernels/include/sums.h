@@ -1,20 +1,35 @@
-// Sums over threads. Their order is fixed, and every thread that takes part gets the same bits.
+// Sums and maxima over threads. Their order is fixed, and every thread that takes part gets the same bits.
 #pragma once
 
 #include "floats.h"
 
 namespace jk {
 
+struct Sum {
+  static JK_INLINE float of(float a, float b) { return a + b; }
+  static JK_INLINE float of_none() { return 0; }
+};
+
+struct Larger {
+  static JK_INLINE float of(float a, float b) { return larger(a, b); }
+  static JK_INLINE float of_none() { return -infinity(); }
+};
+
 // Over each aligned group of `lanes` threads: a power of two, up to `kLanes`.
-template <int Count>
-JK_INLINE Floats<Count> sum_over_lanes(Floats<Count> sums, uint32_t lanes) {
+template <typename Join, int Count>
+JK_INLINE Floats<Count> join_lanes(Floats<Count> values, uint32_t lanes) {
 #pragma unroll
   for (uint32_t distance = kLanes / 2; distance > 0; distance /= 2) {
     if (distance >= lanes) continue;
 #pragma unroll
-    for (int i = 0; i < Count; ++i) sums.at[i] += shuffle_xor(sums.at[i], distance);
+    for (int i = 0; i < Count; ++i) values.at[i] = Join::of(values.at[i], shuffle_xor(values.at[i], distance));
   }
-  return sums;
+  return values;
+}
+
+template <int Count>
+JK_INLINE Floats<Count> sum_over_lanes(Floats<Count> values, uint32_t lanes) {
+  return join_lanes<Sum>(values, lanes);
 }
 
 // A block of one axis, whose size is a multiple of `kLanes` up to `kMostThreads`.
@@ -25,25 +40,30 @@ struct Block {
   Shared<float> scratch;  // of `kScratch` floats
   uint32_t half_in_use;   // sums use its two halves in turn, so that one barrier each is enough
 
-  // All of its threads must call this.
-  template <int Count>
-  JK_INLINE Floats<Count> sum(Floats<Count> sums) {
+  // All of its threads must call these.
+  template <typename Join, int Count>
+  JK_INLINE Floats<Count> join(Floats<Count> values) {
     static_assert(Count <= kMostSums, "too many sums at once");
-    sums = sum_over_lanes(sums, kLanes);
+    values = join_lanes<Join>(values, kLanes);
     half_in_use ^= 1;
     const Shared<float> by_group = scratch + half_in_use * kMostSums * kGroups;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      if (member % kLanes == 0) by_group[i * kGroups + member / kLanes] = sums.at[i];
+      if (member % kLanes == 0) by_group[i * kGroups + member / kLanes] = values.at[i];
     }
     barrier();
     const uint32_t group = member % kGroups;
 #pragma unroll
-    for (int i = 0; i < Count; ++i) sums.at[i] = group < size / kLanes ? by_group[i * kGroups + group] : 0.0f;
-    return sum_over_lanes(sums, kGroups);
+    for (int i = 0; i < Count; ++i) values.at[i] = group < size / kLanes ? by_group[i * kGroups + group] : Join::of_none();
+    return join_lanes<Join>(values, kGroups);
   }
 
-  JK_INLINE float sum(float mine) { return sum(Floats<1>{{mine}}).at[0]; }
+  template <int Count>
+  JK_INLINE Floats<Count> sum(Floats<Count> values) {
+    return join<Sum>(values);
+  }
+  JK_INLINE float sum(float mine) { return join<Sum>(Floats<1>{{mine}}).at[0]; }
+  JK_INLINE float largest(float mine) { return join<Larger>(Floats<1>{{mine}}).at[0]; }
 };
 
 #ifndef __METAL_VERSION__

@@ -25,8 +25,8 @@ def parse_size(given: object, name: str = "budget") -> int:
             size = Decimal(number).scaleb(int(exponent or 0)) * base ** " kmgt".index(prefix.lower() or " ")
             if size <= _LARGEST and (prefix or size == int(size)):
                 return int(size)
-    elif isinstance(given, Real) and not isinstance(given, bool) and 0 <= given <= _LARGEST:  # type: ignore[operator]
-        return math.floor(given)
+    elif type(given) is not bool and isinstance(given, Real) and not given < 0 and given <= _LARGEST:
+        return int(math.floor(given))  # noqa: RUF046 (NumPy's floor gives a float)
     raise InputError(f'{name} is {given!r:.60}; give a number of bytes, or a size such as "512MiB" or "1.5 GB".')
 
 

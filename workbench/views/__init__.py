@@ -1,20 +1,25 @@
 """Plots and widgets. Nothing outside this package imports matplotlib or ipywidgets."""
 
+from workbench.views.attention import attention_explorer, budget_sweeps, differences, splits
 from workbench.views.benchmarks import ceiling_shares, time_and_memory
 from workbench.views.norms import beside_published, bytes_moved, error_spreads, ladder, norm_explorer, pairings
 from workbench.views.windows import crops, fault_maps, photograph, window_explorer, window_map
 
 __all__ = [
+    "attention_explorer",
     "beside_published",
+    "budget_sweeps",
     "bytes_moved",
     "ceiling_shares",
     "crops",
+    "differences",
     "error_spreads",
     "fault_maps",
     "ladder",
     "norm_explorer",
     "pairings",
     "photograph",
+    "splits",
     "time_and_memory",
     "window_explorer",
     "window_map",

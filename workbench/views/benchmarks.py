@@ -42,10 +42,10 @@ def ceiling_shares(panels: Panels) -> Figure:
 
 
 @picture
-def time_and_memory(panels: Panels) -> Figure:
+def time_and_memory(panels: Panels, above: str = "the weights") -> Figure:
     """For each benchmark, its candidates' time and peak memory as bars."""
     rows = [(provenance, benchmark) for provenance, benchmarks in panels.items() for benchmark in benchmarks]
-    figure = Figure((9, 1.7 * len(rows)))
+    figure = Figure((9, 1.8 * len(rows)))
     colours = _colours(panels)
     for part, (provenance, benchmark) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows, strict=True):
         time, memory = part.subplots(1, 2, sharey=True)
@@ -61,7 +61,7 @@ def time_and_memory(panels: Panels) -> Figure:
         bars = memory.barh(labels, [timing.peak_bytes / 2**20 for timing in timings], color=shades)
         memory.bar_label(bars, fmt="{:.0f} MiB", padding=3)
         time.invert_yaxis()
-        for axes, unit in ((time, "device time, ms"), (memory, "peak memory above the weights, MiB")):
+        for axes, unit in ((time, "device time, ms"), (memory, f"peak memory above {above}, MiB")):
             axes.set_xlabel(unit)
             axes.locator_params("x", nbins=5)
             axes.margins(x=0.7 if any(timing.host_bound for timing in timings) else 0.45)

@@ -1,0 +1,14 @@
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def unfused():
+    with sdpa_kernel(SDPBackend.MATH):
+        yield

@@ -1,0 +1,193 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.attention.bias import causal_upper_left
+from torch.nn.functional import scaled_dot_product_attention as imported_by_name
+from torch.utils.checkpoint import checkpoint
+
+import workbench as wb
+from workbench.attention.peaks import peak_bytes
+
+from .calls import CALLS, assert_near, every_call, exact, least_budget, sdpa, with_gradients
+
+guard = wb.attention.guard
+BUDGET = 64 << 10
+
+
+@pytest.fixture
+def inputs(device, unfused):
+    return CALLS["plain"](torch.float32, device, longer=2)[0]
+
+
+def counts(found):
+    return found.seen, found.rerouted
+
+
+def test_only_calls_past_the_budget_are_rerouted(inputs):
+    small = [tensor[:1, :1, :20] for tensor in inputs]
+    expected = sdpa(*small)
+    with guard(BUDGET) as found:
+        assert torch.equal(sdpa(*small), expected)
+        assert counts(found) == (1, 0)
+        assert peak_bytes(imported_by_name, inputs) <= BUDGET
+    assert found.rerouted == found.seen - 1 > 0
+    assert peak_bytes(sdpa, inputs) > 4 * BUDGET
+    assert "rerouted" in str(found)
+
+
+@every_call
+def test_a_rerouted_call_gives_torchs_answer(unfused, device, make):
+    inputs, options = make(torch.float32, device, longer=3)
+    with guard(least_budget(*inputs, **options) * 2) as found:
+        results = with_gradients(sdpa, inputs, **options)
+    assert found.rerouted == (wb.attention.plan(*inputs, **options).math_bytes > found.budget)
+    assert_near(results, exact(inputs, **options), torch.float32)
+
+
+def test_fused_calls_are_untouched(device):
+    inputs, _ = CALLS["plain"](torch.bfloat16, device, longer=4)
+    expected = sdpa(*inputs)
+    with guard(1) as found:
+        out = sdpa(*inputs)
+    assert torch.equal(out, expected)
+    assert (counts(found), type(out.grad_fn)) == ((1, 0), type(expected.grad_fn))
+
+
+def test_what_only_torch_can_do_or_refuse_is_left_to_it(inputs):
+    q, k, v = (tensor.detach() for tensor in inputs)
+    expected, causal = torch.func.jvp(sdpa, (q, k, v), (q, k, v)), sdpa(q, k, v, is_causal=True)
+    with guard(BUDGET) as found:
+        torch.testing.assert_close(torch.func.jvp(sdpa, (q, k, v), (q, k, v)), expected)
+        with pytest.raises(RuntimeError, match="same dtype"):
+            sdpa(q, k.double(), v)
+        assert found.rerouted == 0
+        torch.testing.assert_close(sdpa(q, k, v, causal_upper_left(74, 90)), causal)
+        assert found.rerouted == 1
+
+
+def test_installing_and_removing_are_harmless_to_repeat(inputs):
+    outer = guard(BUDGET).install().install()
+    try:
+        with guard("1GiB") as inner:
+            sdpa(*inputs)
+        sdpa(*inputs)
+    finally:
+        outer.remove()
+    outer.remove()
+    sdpa(*inputs)
+    assert (counts(outer), counts(inner), outer.installed) == ((1, 1), (1, 0), False)
+    assert torch.utils.checkpoint.CheckpointFunction.forward.__module__ == "torch.utils.checkpoint"
+    assert torch.compiler.config.cache_key_tag == ""
+
+
+def test_each_thread_follows_its_own_guard_and_others_the_last(inputs):
+    together, expected = threading.Barrier(4), sdpa(*inputs)
+
+    def work(number):
+        with guard(BUDGET if number % 2 else "1GiB") as found:
+            together.wait(30)
+            for _ in range(2 + 3 * number):
+                torch.testing.assert_close(sdpa(*inputs), expected)
+        return counts(found)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(work, range(4))) == [(2, 0), (5, 5), (8, 0), (11, 11)]
+        with guard(BUDGET) as found:
+            list(threads.map(lambda _: sdpa(*inputs), range(8)))
+    assert counts(found) == (8, 8)
+
+
+def test_autocast_and_inference_mode(inputs):
+    with torch.autocast(inputs[0].device.type, torch.bfloat16), torch.inference_mode():
+        expected = sdpa(*inputs)
+        with guard(BUDGET) as found:
+            torch.testing.assert_close(sdpa(*inputs), expected, atol=0.01, rtol=0.01)
+    assert counts(found) == (1, 1)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.parametrize("when", ["both", "forward", "backward"])
+def test_checkpoints_repeat_the_route_of_their_forward(inputs, reentrant, dropout, when):
+    def layer(*given):
+        return sdpa(*given, dropout_p=dropout).sin()
+
+    def gradients(run, guard_forward, guard_backward):
+        leaves, found = [tensor.detach().requires_grad_() for tensor in inputs], guard(BUDGET)
+        torch.manual_seed(1)
+        if not guard_forward:
+            found.remove()
+        loss = run(*leaves).sum()
+        found.remove()
+        layer(*leaves)  # the same call, unguarded, must not confuse it
+        with guard("1GiB" if when == "forward" else BUDGET) as later:
+            if not guard_backward:
+                later.remove()
+            loss.backward()
+        return [leaf.grad for leaf in leaves]
+
+    nested = partial(checkpoint, partial(checkpoint, layer, use_reentrant=reentrant), use_reentrant=reentrant)
+    expected = gradients(layer, when != "backward", False)
+    for run in (nested.args[0], nested):
+        for guard_backward in (False, True):
+            torch.testing.assert_close(gradients(run, when != "backward", guard_backward), expected)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_code_that_was_compiled_before_the_guard(inputs, backend, dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *given: sdpa(*given) * 1, backend=backend, fullgraph=True, dynamic=dynamic)
+    expected = with_gradients(compiled, inputs)
+    for _ in range(2):
+        with guard(BUDGET) as found:
+            torch.testing.assert_close(with_gradients(compiled, inputs), expected)
+        assert found.rerouted == 1
+    torch.testing.assert_close(with_gradients(compiled, inputs), expected)
+
+
+def test_a_compiled_fused_call_stays_fused(device):
+    torch.compiler.reset()
+    inputs, _ = CALLS["plain"](torch.bfloat16, device, longer=4)
+    with guard(1) as found:
+        assert torch.equal(
+            torch.compile(lambda *t: sdpa(*t), backend="aot_eager", dynamic=True)(*inputs), sdpa(*inputs)
+        )
+    assert found.rerouted == 0
+
+
+def llama():
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = LlamaModel(LlamaConfig(vocab_size=50, num_hidden_layers=2, use_cache=False, **sizes))
+    model.gradient_checkpointing_enable()
+    padding = torch.arange(80) >= torch.tensor([[0], [7]])
+    return model, {"input_ids": torch.randint(50, (2, 80)), "attention_mask": padding}, 2
+
+
+def vae():
+    from diffusers import AutoencoderKL
+
+    model = AutoencoderKL(block_out_channels=(8,), norm_num_groups=2)
+    model.enable_gradient_checkpointing()
+    return model, {"sample": torch.randn(1, 3, 12, 12)}, 2
+
+
+def encoder():
+    return torch.nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0), {"src": torch.randn(90, 2, 16)}, 1
+
+
+@pytest.mark.parametrize("build", [llama, vae, encoder])
+def test_other_libraries_models_train_with_backward_after_the_guard(unfused, device, build):
+    model, inputs, calls = build()
+    model, inputs = model.to(device).train(), {name: tensor.to(device) for name, tensor in inputs.items()}
+    expected = torch.autograd.grad(model(**inputs)[0].sin().sum(), list(model.parameters()))
+    with guard(BUDGET) as found:
+        loss = model(**inputs)[0].sin().sum()
+    assert counts(found) == (calls, calls)
+    for got, wanted in zip(torch.autograd.grad(loss, list(model.parameters())), expected, strict=True):
+        assert (got - wanted).norm() <= 2e-3 * wanted.norm() + 1e-3

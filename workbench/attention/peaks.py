@@ -1,0 +1,25 @@
+"""Measures what a budget bounds."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from workbench.measure.clocks import clock_for
+
+__all__: list[str] = []
+
+
+def peak_bytes(attend: Callable[..., Tensor], inputs: Sequence[Tensor]) -> int:
+    """Above the inputs and the result; and if there is a backward, which then runs, above their gradients too."""
+    out = attend(*inputs)
+    leaves = [tensor for tensor in inputs if tensor.requires_grad and out.requires_grad]
+    dout = torch.ones_like(out)
+
+    def run(out: Tensor) -> None:
+        if leaves:
+            torch.autograd.grad(out, leaves, dout)
+
+    run(out)  # torch's first matrix product on a thread takes a workspace, which it keeps for all others
+    peak = clock_for(out.device).peak_bytes(lambda: lambda: run(attend(*inputs)))
+    return peak - out.nbytes - sum(leaf.nbytes for leaf in leaves)
