@@ -1,0 +1,178 @@
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from workbench.errors import InputError
+from workbench.memory import Offloader
+
+from .rig import HOST, LUID, GiB, MiB, Model
+
+either_way = pytest.mark.parametrize("empty_cache", [True, False], ids=["emptied", "deferred"])
+
+
+@pytest.fixture
+def models(card):
+    """They leave 4 GiB free."""
+    return {name: Model(card, 3) for name in "abcd"}
+
+
+def loaded(models):
+    return "".join(name for name, model in models.items() if model.loaded)
+
+
+@either_way
+@pytest.mark.parametrize(("needed", "gone"), [(0, ""), (4 * GiB, ""), (4 * GiB + 1, "a"), (10 * GiB, "ab")])
+def test_it_stops_as_soon_as_enough_is_free(card, models, needed, gone, empty_cache):
+    room = Offloader(models).make_room(needed, empty_cache=empty_cache)
+    assert room
+    assert (room.offloaded, room.freed) == (tuple(gone), (3 * GiB,) * len(gone))
+    assert loaded(models) == "abcd"[len(gone) :]
+    assert card.cached == (0 if empty_cache else 3 * GiB * len(gone))
+    assert bool(card.emptied) == bool(empty_cache and gone)
+
+
+def test_deferred_bytes_stay_credited_and_are_credited_once(card, models):
+    offloader = Offloader(models)
+    assert offloader.make_room("7GiB", empty_cache=False).offloaded == ("a",)
+    assert offloader.make_room("7GiB", empty_cache=False).offloaded == ()
+    assert offloader.make_room("8GiB", empty_cache=False).offloaded == ("b",)
+
+
+def test_the_cache_goes_before_any_model(card, models):
+    card.cached = 3 * GiB
+    assert Offloader(models).make_room("4GiB")
+    assert (loaded(models), card.cached) == ("abcd", 0)
+
+
+def test_cache_that_emptying_does_not_release_is_not_counted(card, models):
+    card.stuck = 2 * GiB
+    assert Offloader(models).make_room("4GiB").offloaded == ("a",)
+
+
+@either_way
+def test_weights_that_something_else_holds_are_not_credited(card, models, empty_cache):
+    models["a"].card = type(card)()  # Its move does not reach our card's books.
+    room = Offloader(models).make_room("7GiB", empty_cache=empty_cache)
+    assert (room.offloaded, room.freed) == (("a", "b"), (0, 3 * GiB))
+
+
+@either_way
+def test_on_windows_it_makes_room_within_the_budget(windows, models, empty_cache):
+    windows.adapters((LUID, 10 * GiB))
+    assert Offloader(models).make_room("2GiB", empty_cache=empty_cache).offloaded == ("a", "b")
+
+
+def test_the_least_recently_used_goes_first(models):
+    offloader = Offloader(models)
+    for name in "cab":
+        with offloader.use(name):
+            pass
+    assert offloader.make_room("16GiB").offloaded == tuple("dcab")
+
+
+@either_way
+def test_use_makes_room_for_the_weights_and_the_work(card, models, empty_cache):
+    models["e"] = Model(card, 5, HOST)
+    with Offloader(models).use("e", working="3GiB", empty_cache=empty_cache) as model:
+        assert model is models["e"]
+        assert loaded(models) == "cde"
+    assert bool(card.emptied) == empty_cache
+
+
+def test_a_model_in_use_stays_even_if_that_leaves_too_little(models):
+    offloader = Offloader(models)
+    with offloader.use("a"):
+        with offloader.use("a", working="1GiB"):
+            pass
+        room = offloader.make_room("14GiB")
+        assert not room
+        assert str(room).startswith("No room for 14.0 GiB: 13.0 GiB is free")
+        assert loaded(models) == "a"
+        with pytest.raises(InputError, match="'a' is in use"):
+            offloader.remove("a")
+    assert offloader.make_room("14GiB").offloaded == ("a",)
+
+
+def test_another_thread_can_make_room_while_a_model_is_in_use(models):
+    offloader = Offloader(models)
+    with offloader.use("b"):
+        other = threading.Thread(target=offloader.make_room, args=["16GiB"], daemon=True)
+        other.start()
+        other.join(30)
+        assert loaded(models) == "b"
+
+
+def test_a_model_that_shares_a_weight_with_one_in_use_stays(models):
+    models["a"].weights.append(models["d"].weights[0])
+    offloader = Offloader(models)
+    with offloader.use("d"):
+        assert offloader.make_room("16GiB").offloaded == ("b", "c")
+    assert offloader.make_room("16GiB").offloaded == ("a",)
+
+
+def test_a_load_that_runs_out_of_memory_can_be_offloaded_again(card):
+    model = Model(card, 9, HOST)
+    model.weights += Model(card, 9, HOST).weights
+    offloader = Offloader({"big": model})
+    with pytest.raises(torch.OutOfMemoryError), offloader.use("big"):
+        pass
+    assert offloader.make_room("16GiB").freed == (9 * GiB,)
+
+
+def test_a_removed_model_is_left_alone(models):
+    offloader = Offloader(models)
+    assert offloader.remove("a") is models["a"]
+    assert offloader.make_room("5GiB").offloaded == ("b",)
+
+
+def test_on_a_cpu_there_is_nowhere_to_offload_to():
+    offloader = Offloader({"a": torch.nn.Linear(2, 3), "b": torch.nn.Linear(2, 3)}, "cpu")
+    with offloader.use("a") as model:
+        assert model(torch.ones(2)).shape == (3,)
+        room = offloader.make_room(2**60)
+    assert not room
+    assert room.offloaded == ()
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda offloader: offloader.add("a", torch.nn.ReLU()), "already a model named 'a'"),
+        (lambda offloader: offloader.add("b", torch.ones(1)), "'b' is a Tensor"),
+        (lambda offloader: offloader.add("b", torch.nn.Linear(1, 1, device="meta")), "meta device"),
+        (lambda offloader: offloader.remove("b"), r"no model named 'b'; there are \['a'\]"),
+        (lambda offloader: offloader.use("b").__enter__(), "no model named 'b'"),
+        (lambda offloader: offloader.use("a", working=-1).__enter__(), "working is -1"),
+        (lambda offloader: offloader.make_room("some"), "needed is 'some'"),
+        (lambda offloader: Offloader([torch.nn.ReLU()]), "models is a list"),
+    ],
+)
+def test_misuse_is_refused_by_name(misuse, message):
+    with pytest.raises(InputError, match=message):
+        misuse(Offloader({"a": torch.nn.ReLU()}, "cpu"))
+
+
+@pytest.mark.gpu
+def test_a_real_model_comes_back_with_its_weights():
+    model = torch.nn.Sequential(torch.nn.Linear(4096, 4096), torch.nn.BatchNorm1d(4096)).eval()
+    weight, offloader = model[0].weight.detach().clone(), Offloader({"model": model})
+    with offloader.use("model"):
+        assert model[1].running_mean.is_cuda
+    before = torch.cuda.memory_allocated()
+    assert offloader.make_room(2**60).offloaded == ("model",)
+    assert before - torch.cuda.memory_allocated() >= 64 * MiB
+    with offloader.use("model"):
+        assert torch.equal(model[0].weight, weight.cuda())
+
+
+@pytest.mark.gpu
+def test_on_a_real_card_it_stops_in_time_under_either_allocator():
+    root = Path(__file__).parents[3]
+    torch.cuda.empty_cache()
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(root), *sys.path])}
+    subprocess.run([sys.executable, root / "benchmarks" / "offload.py"], env=environment, check=True)
