@@ -71,7 +71,7 @@ def math_bytes(call: Call) -> int:
     """torch's math kernel, forward: the scores, their softmax and a flag for each, beside widened inputs."""
     wide, scores = call.wide.itemsize, call.heads * call.rows * call.keys
     queries, keys = call.heads * call.rows * call.width, call.heads * call.keys * call.width
-    copies = queries + (queries + keys + call.heads * call.keys * call.value_width) * (call.dtype != call.wide)
+    copies = queries if call.dtype == call.wide else 2 * queries + keys + call.heads * call.keys * call.value_width
     total = scores * (2 * wide + 1) + copies * wide
     if call.dropout and call.device == "cpu":  # which holds its noise in floats
         total += scores * (wide - 1)
@@ -97,5 +97,5 @@ def fused_side_bytes(call: Call, *, cast: bool, training: bool, mask_learns: boo
     if call.mask_shape is not None:  # converted, and then padded
         total += 2 * math.prod(call.mask_shape) * call.dtype.itemsize
     if training:
-        total += 2 * inputs * wide + rows * call.keys * wide * mask_learns
+        total += 2 * inputs * wide + (rows * call.keys * wide if mask_learns else 0)
     return total

@@ -41,7 +41,7 @@ def fused_kernel(call: Call, inputs: Sequence[Any], grouped: bool) -> str | None
 def refusals(call: Call, inputs: Sequence[Any], grouped: bool) -> tuple[str, ...]:
     """For a call that none takes: the reasons, as torch words them where there is a device to ask about."""
     if call.device == "meta":
-        return tuple(f"{name} (modelled): {why[0]}" for name, why in _modelled(call, inputs, grouped).items())
+        return tuple(f"the {name} kernel {why[0]} (modelled)" for name, why in _modelled(call, inputs, grouped).items())
     if call.device == "mps":
         return ("torch cannot say which kernel MPS would choose, so it is taken to build the scores",)
     if lack := _torch_lacks(call):
@@ -49,10 +49,7 @@ def refusals(call: Call, inputs: Sequence[Any], grouped: bool) -> tuple[str, ...
     with _disable_current_modes(), warnings.catch_warnings(record=True, action="always") as caught:
         seen = _as_torch_sees(call, inputs)
         if call.device == "cuda":
-            query, key, value, mask = seen
-            parameters = switches.SDPAParams(query, key, value, mask, call.dropout, call.diagonal is not None, grouped)
-            for kernel in ("flash", "efficient", "cudnn"):
-                getattr(switches, f"can_use_{kernel}_attention")(parameters, debug=True)
+            _ask_each_kernel(call, seen, grouped)
         else:  # there torch explains itself only when it has no kernel left
             math_allowed = switches.math_sdp_enabled()
             switches.enable_math_sdp(False)
@@ -62,6 +59,18 @@ def refusals(call: Call, inputs: Sequence[Any], grouped: bool) -> tuple[str, ...
                 switches.enable_math_sdp(math_allowed)
     texts = (re.sub(r"\s*\(Triggered internally.*", "", str(warning.message), flags=re.DOTALL) for warning in caught)
     return tuple(dict.fromkeys(text for text in texts if not text.endswith("because:")))
+
+
+def _ask_each_kernel(call: Call, inputs: Sequence[Any], grouped: bool) -> None:
+    query, key, value, mask = inputs
+    parameters = switches.SDPAParams(query, key, value, mask, call.dropout, call.diagonal is not None, grouped)
+    for ask in (
+        switches.can_use_flash_attention,
+        switches.can_use_efficient_attention,
+        switches.can_use_cudnn_attention,
+    ):
+        # These print their answers, unless they run inside a call of torch's that makes Python warnings of them.
+        torch.zeros(1, device="cpu").apply_(lambda _, ask=ask: ask(parameters, debug=True))
 
 
 def _torch_lacks(call: Call) -> str | None:
@@ -102,7 +111,8 @@ def _modelled(call: Call, inputs: Sequence[Any], grouped: bool) -> dict[str, lis
     dense = all(tensor.ndim == 4 and tensor.shape[0] == call.batch[0] for tensor in tensors)
     heads = [tensor.shape[1] for tensor in tensors] if dense else [0] * 3
     half, multiple = call.dtype.itemsize == 2, 16 // call.dtype.itemsize
-    shared = {"needs four axes and one batch size": dense, str(_torch_lacks(call)): not _torch_lacks(call)}
+    lack = _torch_lacks(call)
+    shared = {"needs four axes and one batch size": dense, f"cannot, as {lack}": not lack}
     rules = {
         "flash": {
             "is turned off": switches.flash_sdp_enabled(),
@@ -118,6 +128,7 @@ def _modelled(call: Call, inputs: Sequence[Any], grouped: bool) -> dict[str, lis
             f"needs head dims that are multiples of {multiple}": call.width % multiple
             == call.value_width % multiple
             == 0,
+            "needs a mask whose last axis is dense": inputs[3] is None or inputs[3].stride()[-1:] == (1,),
             "needs one number of heads": len(set(heads)) == 1,
         },
     }

@@ -32,14 +32,13 @@ def aligned(call: Call, tensor: Tensor) -> Tensor:
 
 def block_of(tensor: Tensor, tile: Tile, last: LastAxes) -> Tensor:
     """Of an aligned tensor. It keeps its broadcast axes, and the keys that the tile skips."""
-    parts = []
-    for axis, size in zip((*range(tensor.ndim - 2), *last), tensor.shape, strict=True):
-        if axis is None or size == tile.extents[axis]:
-            parts.append(slice(None) if axis is None else tile.block[axis])
-        else:  # broadcast, or a group of heads shares it
-            shared = tile.block[axis].start * size // tile.extents[axis]
-            parts.append(slice(shared, shared + 1))
-    return tensor[tuple(parts)]
+    for dim, (axis, size) in enumerate(zip((*range(tensor.ndim - 2), *last), tensor.shape, strict=True)):
+        if axis is None or size == 1:
+            continue
+        part, sharing = tile.block[axis], tile.extents[axis] // size  # several heads, in an uneven group
+        if (length := part.stop - part.start) < size:
+            tensor = tensor.narrow(dim, part.start // sharing, length)
+    return tensor
 
 
 def visible(block: Tensor, tile: Tile, last: LastAxes) -> Tensor:
@@ -49,7 +48,8 @@ def visible(block: Tensor, tile: Tile, last: LastAxes) -> Tensor:
 
 def part_of(tensor: Tensor, tile: Tile, last: LastAxes) -> Tensor:
     """With all of the tile's heads."""
-    return visible(block_of(tensor, tile, last), tile, last).expand(*tile.shape[:-2], -1, -1)
+    part, heads = visible(block_of(tensor, tile, last), tile, last), tile.shape[:-2]
+    return part if part.shape[:-2] == heads else part.expand(*heads, -1, -1)
 
 
 class Workspace:

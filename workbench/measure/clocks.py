@@ -1,9 +1,11 @@
 """Times a batch of calls, with the caches cold, keeping the device's time apart from the host's."""
 
+import gc
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate, chain, dropwhile
 from typing import Any
@@ -120,9 +122,13 @@ class EventClock(Clock):
 
     def peak_bytes(self, stage: Callable[[], Call]) -> int:
         call = stage()
-        torch.cuda.reset_peak_memory_stats(self.device)
-        before = torch.cuda.memory_allocated(self.device)
-        call()
+        with ExitStack() as stack:
+            if gc.isenabled():  # earlier garbage, collected meanwhile, would hide as much of the peak
+                gc.disable()
+                stack.callback(gc.enable)
+            torch.cuda.reset_peak_memory_stats(self.device)
+            before = torch.cuda.memory_allocated(self.device)
+            call()
         return torch.cuda.max_memory_allocated(self.device) - before
 
 

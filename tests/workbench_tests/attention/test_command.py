@@ -26,7 +26,7 @@ def test_every_model_is_fused_on_an_nvidia_card(model):
 
 
 def test_grouped_queries_with_a_mask_are_not():
-    assert "flash (modelled): takes no mask" in plan("--model llama --mask --no-causal").output
+    assert "the flash kernel takes no mask (modelled)" in plan("--model llama --mask --no-causal").output
 
 
 def test_inputs_too_large_for_the_card():
