@@ -33,6 +33,9 @@ class Call:
     """The last axis of `batch`, cut so that grouped keys and values broadcast along its later parts."""
     uneven_groups: bool
     """No such cut serves both keys and values, as with 6 heads on 2 and 3. A tile then has one head."""
+    own_heads: tuple[int, int, int]
+    """How many the query, the key and the value really have, before any is shared."""
+    grouped: bool
     mask_shape: Ints | None
     mask_dtype: torch.dtype | None
     diagonal: int | None
@@ -54,6 +57,12 @@ class Call:
         """Of scores and sums."""
         return torch.float64 if self.dtype == torch.float64 else torch.float32
 
+    def priced_as(self, training: bool, mask_learns: bool) -> tuple[bool, bool]:
+        """With dropout, always as in training: a checkpoint must draw the same mask with gradients and without."""
+        if self.dropout:
+            return True, self.mask_dtype is not None and self.mask_dtype.is_floating_point
+        return training, mask_learns
+
     def __str__(self) -> str:
         traits = {"causal": self.diagonal is not None, "masked": self.mask_dtype, "with dropout": self.dropout}
         sizes = f"{self.heads} head{'s' * (self.heads != 1)} of {self.rows} queries × {self.keys} keys × {self.width}"
@@ -70,10 +79,14 @@ def require_types(query: Any, key: Any, value: Any, mask: Any, dropout: Any, sca
             raise InputError(
                 f"attention: {name} is nested or sparse; pass a dense tensor, with a mask for any padding."
             )
-    if not isinstance(dropout, (float, int, Real)) or not 0 <= float(dropout) <= 1:
+    if not _is_number(dropout) or not 0 <= float(dropout) <= 1:
         raise InputError(f"attention: dropout_p is {dropout!r}; give a number from 0 to 1.")
-    if scale is not None and not isinstance(scale, (float, int, Real, torch.SymFloat)):
+    if scale is not None and not _is_number(scale):
         raise InputError(f"attention: scale must be a number or None, not {type(scale).__name__}.")
+
+
+def _is_number(given: Any) -> bool:
+    return given.ndim == 0 if isinstance(given, Tensor) else isinstance(given, (float, int, Real, torch.SymFloat))
 
 
 def describe(
@@ -118,9 +131,9 @@ def describe(
     head_axes = (few, many // few, batch[-1] // many) if many > 1 and many % few == 0 else batch[-1:]
     mask_shape, mask_dtype = (None, None) if mask is None else (tuple(mask.shape), mask.dtype)
     sizes = (query.shape[-2], key.shape[-2], query.shape[-1], value.shape[-1])
-    return Call(
-        batch, *sizes, dtype, query.device.type, head_axes, many % few != 0, mask_shape, mask_dtype, diagonal, dropout
-    )
+    own = math.prod(query.shape[:-2]), math.prod(key.shape[:-2]), math.prod(value.shape[:-2])
+    sharing = head_axes, many % few != 0, own, grouped
+    return Call(batch, *sizes, dtype, query.device.type, *sharing, mask_shape, mask_dtype, diagonal, dropout)
 
 
 def _broadcast(*shapes: Ints) -> Ints | None:

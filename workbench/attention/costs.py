@@ -67,12 +67,24 @@ def _allocated(size: int, device: str) -> int:
     return -(-size // 512) * 512 + (_MIB if size > _MIB else 0)
 
 
-def math_bytes(call: Call) -> int:
-    """torch's math kernel, forward: the scores, their softmax and a flag for each, beside widened inputs."""
+def math_bytes(call: Call, *, training: bool = False) -> int:
+    """torch's math kernel: the scores, their softmax and a flag for each, beside its copies of the inputs."""
     wide, scores = call.wide.itemsize, call.heads * call.rows * call.keys
-    queries, keys = call.heads * call.rows * call.width, call.heads * call.keys * call.width
-    copies = queries if call.dtype == call.wide else 2 * queries + keys + call.heads * call.keys * call.value_width
-    total = scores * (2 * wide + 1) + copies * wide
+    a_head = call.rows * call.width, call.keys * call.width, call.keys * call.value_width
+    q, k, v = (heads * size * wide for heads, size in zip(call.own_heads, a_head, strict=True))
+    held = q if call.dtype == call.wide else 2 * q + k + v  # widened, and q scaled
+    # What a head shares is repeated for it: up front if it is grouped, and else by the product that takes it.
+    for_q, for_k, for_v = (
+        0 if heads == call.heads else call.heads * size * wide
+        for heads, size in zip(call.own_heads, a_head, strict=True)
+    )
+    if call.grouped:
+        held, k, for_k, for_v = held + for_k + for_v, for_k or k, 0, 0
+    first = k + for_q + for_k  # k scaled
+    if training:  # all of that is kept, and the weights are joined by two gradients
+        total = held + 2 * (first + for_v) + 3 * scores * wide
+    else:
+        total = held + scores * wide + max(first, scores * (wide + 1), for_v + scores * (call.dtype.itemsize % wide))
     if call.dropout and call.device == "cpu":  # which holds its noise in floats
         total += scores * (wide - 1)
     if call.diagonal is not None:
@@ -82,7 +94,7 @@ def math_bytes(call: Call) -> int:
     return total
 
 
-def fused_side_bytes(call: Call, *, cast: bool, training: bool, mask_learns: bool) -> int:
+def fused_side_bytes(call: Call, kernel: str, *, cast: bool, training: bool, mask_learns: bool) -> int:
     """A bound on what a fused kernel takes besides. None of it is scores, but a small budget would notice."""
     wide, rows, keys = call.wide.itemsize, call.heads * call.rows, call.heads * call.keys
     results, inputs = rows * call.value_width, rows * call.width + keys * (call.width + call.value_width)
@@ -91,11 +103,14 @@ def fused_side_bytes(call: Call, *, cast: bool, training: bool, mask_learns: boo
         total += 4 * wide * torch.get_num_threads() * min(call.rows, 256) * (min(call.keys, 512) + call.width)
         cast |= call.dtype != call.wide
     else:  # results in fp32: several of each where there are few rows, and the keys are shared out instead
-        total += max(results * wide, min(128 * results * wide, 32 * _MIB))
+        total += max(results * wide if call.value_width > 128 else 0, min(128 * results * wide, 32 * _MIB))
     if cast or call.width % 8:
         total += (inputs + results) * call.dtype.itemsize * (1 if call.width % 8 == 0 else 8 // min(call.width, 4))
     if call.mask_shape is not None:  # converted, and then padded
         total += 2 * math.prod(call.mask_shape) * call.dtype.itemsize
-    if training:
+    if training and kernel == "flash" and call.device != "cpu":  # a padded dq in fp32, and shared heads' dk and dv
+        total += call.heads * (call.rows + 128) * (call.width + 32) * wide + results * call.dtype.itemsize
+        total += 0 if call.own_heads[1] == call.heads else inputs * call.dtype.itemsize
+    elif training:
         total += 2 * inputs * wide + (rows * call.keys * wide if mask_learns else 0)
     return total

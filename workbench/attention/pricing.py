@@ -31,7 +31,7 @@ class Plan(Tabular):
     bytes: int
     """At most, above the inputs, the result and their gradients. A fused call costs nothing."""
     math_bytes: int
-    """What torch's math kernel would take in its forward."""
+    """What torch's math kernel would take."""
     training: bool
 
     def table(self) -> Table:
@@ -41,8 +41,8 @@ class Plan(Tabular):
         else:
             heads, queries, keys = self.chunk
             cut = f"{self.chunks} of {heads} head{'s' * (heads != 1)} × {queries} queries × {keys} keys"
-            rows.append(["chunked" + ", with backward" * self.training, cut, format_size(self.bytes)])
-        title = f"Attention on {self.call}; budget {format_size(self.budget)}"
+            rows.append(["chunked", cut, format_size(self.bytes)])
+        title = f"Attention on {self.call}{', with backward' * self.training}; budget {format_size(self.budget)}"
         notes = [f"Not fused: {reason}" for reason in self.reasons]
         return Table(title, ["route", "chunks", "predicted peak"], rows, notes)
 
@@ -70,10 +70,10 @@ def plan(
     reasons: tuple[str, ...]
     if not (fused := fused_kernel(call, inputs, grouped)):
         reasons = refusals(call, inputs, grouped)
-    elif (side := side_bytes(call, inputs)) > size:
+    elif (side := side_bytes(call, fused, inputs)) > size:
         reasons = (f"the {fused} kernel would take it, but may need {format_size(side)} for scratch and copies",)
     else:
-        return Plan(str(call), size, fused, (), 0, None, 0, math_bytes(call), training)
+        return Plan(str(call), size, fused, (), 0, None, 0, math_bytes(call, training=training), training)
     tiling = tiling_for(call, size, training, mask_learns)
-    price = tiling.tile_count(), tiling.largest, tiling.peak_bytes, math_bytes(call)
+    price = tiling.tile_count(), tiling.largest, tiling.peak_bytes, math_bytes(call, training=training)
     return Plan(str(call), size, fused, reasons, *price, training)

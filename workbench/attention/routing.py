@@ -4,6 +4,7 @@ It sits in torch's dispatcher, below autocast. So it sees a call however the fun
 and `scaled_dot_product_attention` stays the object that other code compares with.
 """
 
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ from workbench.tables import Table, Tabular
 __all__: list[str] = []
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
-_TAG = "+attention guard "
+_TAG = " attention guard "
 _lock = threading.RLock()
 _installed: tuple["Guard", ...] = ()
 _replays = 0
@@ -49,7 +50,6 @@ class Guard(Tabular):
         self.budget = budget
         self.seen = self.rerouted = 0
         self._owner = threading.get_ident()
-        self._rerouted_calls: set[Call] = set()
 
     @property
     def installed(self) -> bool:
@@ -100,15 +100,19 @@ def _current() -> Guard | None:
     return next((one for one in reversed(guards) if one._owner == me), guards[-1] if guards else None)
 
 
+def _tightest() -> Guard | None:
+    return _thread.replaying or min(_installed, key=lambda one: one.budget, default=None)
+
+
 def _set_installed(guards: tuple[Guard, ...]) -> None:
     global _installed
     _intercept()
     _installed = guards
     _count_users(0)
     # torch.compile does not know that the route depends on us, either for its disk cache or for code in memory.
-    tag = compiler_config.cache_key_tag.partition(_TAG)[0]
-    compiler_config.cache_key_tag = tag + (_TAG + str([one.budget for one in guards]) if guards else "")
-    if guards and _traced_under - {guards[-1].budget}:
+    tag = re.sub(rf"{_TAG}\d+;", "", compiler_config.cache_key_tag)
+    compiler_config.cache_key_tag = tag + (f"{_TAG}{min(one.budget for one in guards)};" if guards else "")
+    if guards and _traced_under - {min(one.budget for one in guards)}:
         _traced_under.clear()
         if "torch._dynamo" in sys.modules:
             torch._dynamo.reset_code_caches()
@@ -148,10 +152,17 @@ def _intercept() -> torch.library.Library:
     """Once, and for good: taking a kernel out of the dispatcher would crash a thread that is inside it."""
     library = torch.library.Library("aten", "IMPL")
     for device in ("CPU", "CUDA", "MPS"):
-        for key in (device, f"Autograd{device}"):
-            library.impl("scaled_dot_product_attention", _route, key)
+        library.impl("scaled_dot_product_attention", _route, f"Autograd{device}")
+    # Inference mode skips those. With a kernel for the devices themselves, torch.export would stop decomposing the op.
+    library.impl("scaled_dot_product_attention", _route_without_autograd, "BackendSelect", with_keyset=True)
     ops.witnesses.append(lambda: found._count(True) if (found := _current()) else None)
     return library
+
+
+def _route_without_autograd(keys: torch._C.DispatchKeySet, query: Tensor, *rest: Any, **options: Any) -> Any:
+    if query.device.type in ("cpu", "cuda", "mps") and not query.is_nested:
+        return _route(query, *rest, **options)
+    return _SDPA.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), query, *rest, **options)
 
 
 def _route(
@@ -166,11 +177,13 @@ def _route(
     enable_gqa: bool = False,
 ) -> Tensor:
     found, traced, inputs = _current(), is_traced(query), (query, key, value, attn_mask)
-    if traced:
+    if traced:  # all threads will share the compiled code. An exported program is to hold torch's ops alone.
+        found = None if torch.compiler.is_exporting() else _tightest()
         _traced_under.add(found.budget if found else None)
     if found is not None:
         call = _oversized(found.budget, inputs, dropout_p, is_causal, enable_gqa)
-        if call is not None and (traced or _as_in_forward(found, call)):
+        # A checkpoint that is not replaying for us ran its forward before there was a guard.
+        if call is not None and (traced or _thread.replaying or not checkpoints.recomputing()):
             return ops.tiled(call, inputs, scale, enable_gqa, found.budget, rerouted=True)
         if not traced:
             found._count(False)
@@ -199,10 +212,3 @@ def _oversized(budget: int, inputs: tuple[Any, ...], dropout: float, is_causal: 
     except InputError:
         return None
     return call if math_bytes(call) > budget and not fused_kernel(call, inputs, grouped) else None
-
-
-def _as_in_forward(found: Guard, call: Call) -> bool:
-    """Inside a backward, a call is some checkpoint's, whose forward may have run before there was a guard."""
-    if not _in_backward():
-        found._rerouted_calls.add(call)
-    return _thread.replaying is not None or call in found._rerouted_calls

@@ -53,18 +53,18 @@ def mask_and_diagonal(mask: Any, is_causal: bool) -> tuple[Tensor | None, int | 
     return mask, 0 if is_causal else None
 
 
-def side_bytes(call: Call, inputs: Sequence[Any]) -> int:
+def side_bytes(call: Call, kernel: str, inputs: Sequence[Any]) -> int:
     """Of a fused kernel, on these inputs."""
-    training, mask_learns = learning(*inputs)
+    training, mask_learns = call.priced_as(*learning(*inputs))
     cast = any(tensor.dtype != call.dtype for tensor in inputs[:3])
-    return fused_side_bytes(call, cast=cast, training=training, mask_learns=mask_learns)
+    return fused_side_bytes(call, kernel, cast=cast, training=training, mask_learns=mask_learns)
 
 
 def _choose(*arguments: Any) -> Tensor:
     *inputs, dropout, diagonal, scale, grouped, size = arguments
     query, key, value, mask = inputs
     call, budget = describe(query, key, value, mask, dropout, diagonal, grouped), parse_size(size)
-    if fused_kernel(call, inputs, grouped) and side_bytes(call, inputs) <= budget:
+    if (kernel := fused_kernel(call, inputs, grouped)) and side_bytes(call, kernel, inputs) <= budget:
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, mask, dropout, diagonal is not None, scale=scale, enable_gqa=grouped
         )

@@ -115,6 +115,10 @@ def fit(sizes: Sizes, *, budget: Size | None, card: Size | None, held: Size = 0,
     """Without a budget: 1 GiB, or what the card has left if that is less."""
     query, key, _ = sizes.tensors("meta")
     tensor_bytes, taken = 2 * (query.nbytes + key.nbytes) * (1 + sizes.train), parse_size(held, "held")
+    if card is None and taken:
+        raise InputError("held is a part of the card, so give its size too.")
+    if card is not None and parse_size(card, "card") < 2**20:
+        raise InputError(f'card is {card!r}, which is under a MiB. Give its unit, as in "8GiB".')
     room = None if card is None else parse_size(card, "card") - taken - tensor_bytes
     if budget is None:
         budget = _DEFAULT_BUDGET if room is None or room < 2**20 else min(room, _DEFAULT_BUDGET)

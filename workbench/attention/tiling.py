@@ -88,13 +88,8 @@ class Tiling:
 
 @lru_cache(maxsize=256)
 def tiling_for(call: Call, budget: int, training: bool, mask_learns: bool) -> Tiling:
-    """The largest tiles that fit.
-
-    Dropout is drawn tile by tile, and a checkpoint must draw the same with and without gradients. So a call with
-    dropout is always cut as for training.
-    """
-    if call.dropout:
-        training, mask_learns = True, call.mask_dtype is not None and call.mask_dtype.is_floating_point
+    """The largest tiles that fit."""
+    training, mask_learns = call.priced_as(training, mask_learns)
     cost = partial(tile_bytes, call, training=training, mask_learns=mask_learns)
     extents = (*call.axes, call.rows, call.keys)
     if 0 in extents:

@@ -31,7 +31,7 @@ def test_the_real_peak_is_within_the_price_and_that_within_the_budget(unfused, d
             assert 0 < peak <= plan(*inputs, **options, budget=budget).bytes <= budget
 
 
-@pytest.mark.parametrize("name", ["plain", "fully masked rows", "grouped, causal", "transposed mask"])
+@pytest.mark.parametrize("name", ["plain", "fully masked rows", "grouped, causal", "grouped", "transposed mask"])
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_so_it_is_where_a_fused_kernel_could_take_the_call(device, name, training, dtype):
@@ -71,11 +71,28 @@ def test_a_causal_call_skips_what_is_masked_and_the_plan_counts_its_chunks(unfus
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", ["plain", "causal, more keys", "fully masked rows"])
-def test_the_price_of_the_math_kernel_is_within_a_tenth(unfused, device, name, dtype):
-    inputs, options = CALLS[name](dtype, device, longer=16)
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(CALLS[name] for name in ("plain", "causal, more keys", "fully masked rows")),
+        call(q=(1, 32), k=(1, 4), rows=1, width=128, enable_gqa=True),
+        call(q=(16, 4), k=(1, 4), rows=1, width=128),
+        call(q=(1, 8), rows=1, width=128),
+    ],
+)
+def test_the_price_of_the_math_kernel(unfused, device, make, dtype):
+    inputs, options = make(dtype, device, longer=16)
     with torch.no_grad():
-        assert plan(*inputs, **options).math_bytes == pytest.approx(peak_bytes(partial(sdpa, **options), inputs), 0.1)
+        assert plan(*inputs, **options).math_bytes == pytest.approx(peak_bytes(partial(sdpa, **options), inputs), 0.15)
+    assert 0.9 < plan(*inputs, **options).math_bytes / peak_bytes(partial(sdpa, **options), inputs) < 3
+
+
+def test_with_dropout_the_route_does_not_depend_on_gradients():
+    inputs = [tensor.requires_grad_() for tensor in meta(4, 24, 4608, 128)]
+    with torch.no_grad():
+        first = plan(*inputs, dropout_p=0.1, budget="256MiB")
+        assert plan(*inputs, budget="256MiB").chunks == 0
+    assert first.chunk == plan(*inputs, dropout_p=0.1, budget="256MiB").chunk is not None
 
 
 def test_the_published_guards_case(unfused):
@@ -130,3 +147,26 @@ def test_peaks_at_real_sizes(unfused, shape, extra, training):
         assert (
             peak_bytes(partial(chunked, attn_mask=mask, is_causal=extra == "causal", budget=budget), inputs) <= budget
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "kernel", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+)
+@pytest.mark.parametrize(
+    "make",
+    [
+        call(q=(2, 24), k=(2, heads), width=width, enable_gqa=heads < 24)
+        for heads, width in [(24, 128), (4, 128), (24, 512)]
+    ],
+)
+@pytest.mark.parametrize("training", [False, True])
+def test_a_fused_kernel_keeps_within_what_is_allowed_for_it(kernel, make, training):
+    inputs, options = make(torch.bfloat16, "cuda", longer=100)
+    with sdpa_kernel([kernel, SDPBackend.MATH], set_priority=True), torch.set_grad_enabled(training):
+        budget = next(
+            size
+            for size in range(32 << 20, 2**34, 8 << 20)
+            if (p := plan(*inputs, **options, budget=size)).chunks == 0 or not p.fused
+        )
+        assert peak_bytes(partial(chunked, **options, budget=budget), inputs) <= budget

@@ -102,6 +102,13 @@ def test_nan_stays_in_its_row(device):
     assert tight(q, k, v)(q, k, v).isnan().any(-1).nonzero().tolist() == [[1, 2, 3]]
 
 
+def test_numbers_may_be_tensors():
+    inputs, _ = CALLS["plain"](torch.float32, "cpu")
+    assert torch.equal(
+        chunked(*inputs, dropout_p=torch.tensor(0.0), scale=torch.tensor(0.5)), chunked(*inputs, scale=0.5)
+    )
+
+
 def test_autocast(device):
     inputs, _ = CALLS["infinite bias"](torch.float32, device)
     mixed = [inputs[0].bfloat16(), *inputs[1:]]

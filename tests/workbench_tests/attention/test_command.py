@@ -41,6 +41,8 @@ def test_inputs_too_large_for_the_card():
         ("--model flux --heads 0", "heads is 0"),
         ("--model flux --kv-heads 5", "must divide"),
         ("--model flux --card big", "card is 'big'"),
+        ("--model flux --card 8", "Give its unit"),
+        ("--model flux --held 1GiB", "give its size too"),
         ("--model flux --dtype int8", "dtype is 'int8'"),
         (f"--model flux --tokens {10**30}", "the limit"),
         ("--model flux --no-fused --budget 8", "The least that would do"),

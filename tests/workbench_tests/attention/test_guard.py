@@ -126,6 +126,7 @@ def test_checkpoints_repeat_the_route_of_their_forward(inputs, reentrant, dropou
         with guard("1GiB" if when == "forward" else BUDGET) as later:
             if not guard_backward:
                 later.remove()
+            layer(*leaves)
             loss.backward()
         return [leaf.grad for leaf in leaves]
 
@@ -191,3 +192,38 @@ def test_other_libraries_models_train_with_backward_after_the_guard(unfused, dev
     assert counts(found) == (calls, calls)
     for got, wanted in zip(torch.autograd.grad(loss, list(model.parameters())), expected, strict=True):
         assert (got - wanted).norm() <= 2e-3 * wanted.norm() + 1e-3
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("installed", [False, True])
+def test_an_exported_program_holds_torchs_own_decomposition(inputs, installed):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return sdpa(x, x, x)
+
+    with guard(BUDGET) as found:
+        if not installed:
+            found.remove()
+        program = torch.export.export(Layer(), (inputs[0].detach(),), dynamic_shapes=({2: torch.export.Dim.DYNAMIC},))
+        graph = str(program.run_decompositions().graph)
+    assert ("softmax" in graph, "workbench" in graph) == (True, False)
+
+
+def test_compiled_code_keeps_the_smallest_budget(inputs):
+    torch.compiler.reset()
+    with guard(BUDGET), guard("1GiB"), torch.inference_mode():
+        assert peak_bytes(torch.compile(lambda *given: sdpa(*given), backend="aot_eager"), inputs) <= BUDGET
+
+
+def test_someone_elses_patch_of_checkpoints_survives(monkeypatch):
+    theirs = staticmethod(lambda *_: None)
+    monkeypatch.setattr(torch.utils.checkpoint.CheckpointFunction, "forward", theirs)
+    guard().remove()
+    assert vars(torch.utils.checkpoint.CheckpointFunction)["forward"] is theirs
+
+
+def test_nested_tensors_in_inference_mode_go_to_torch():
+    with torch.inference_mode(), guard(1) as found:
+        nested = torch.nested.nested_tensor([torch.ones(2, length, 8) for length in (3, 5)])
+        assert sdpa(nested, nested, nested)[1].allclose(torch.ones(2, 5, 8))
+    assert found.rerouted == 0
