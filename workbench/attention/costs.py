@@ -81,8 +81,8 @@ def math_bytes(call: Call, *, training: bool = False) -> int:
     if call.grouped:
         held, k, for_k, for_v = held + for_k + for_v, for_k or k, 0, 0
     first = k + for_q + for_k  # k scaled
-    if training:  # all of that is kept, and the weights are joined by two gradients
-        total = held + 2 * (first + for_v) + 3 * scores * wide
+    if training:  # all of that is kept, and the weights are joined by two gradients, and on a GPU by a product
+        total = held + 2 * (first + for_v) + (3 if call.device == "cpu" else 4) * scores * wide
     else:
         total = held + scores * wide + max(first, scores * (wide + 1), for_v + scores * (call.dtype.itemsize % wide))
     if call.dropout and call.device == "cpu":  # which holds its noise in floats

@@ -16,10 +16,10 @@ def peak_bytes(attend: Callable[..., Tensor], inputs: Sequence[Tensor]) -> int:
     leaves = [tensor for tensor in inputs if tensor.requires_grad and out.requires_grad]
     dout = torch.ones_like(out)
 
-    def run(out: Tensor) -> None:
-        if leaves:
-            torch.autograd.grad(out, leaves, dout)
+    def run(out: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(out, leaves, dout) if leaves else ()
 
-    run(out)  # torch's first matrix product on a thread takes a workspace, which it keeps for all others
+    # A first run takes cuBLAS's workspaces. Its gradients are kept, or autograd's thread might free them mid-measure.
+    gradients = run(out)
     peak = clock_for(out.device).peak_bytes(lambda: lambda: run(attend(*inputs)))
-    return peak - out.nbytes - sum(leaf.nbytes for leaf in leaves)
+    return peak - out.nbytes - sum(gradient.nbytes for gradient in gradients)
