@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.errors import InputError
-from workbench.memory.devices import Device, capacity, resolve
+from workbench.memory.devices import Capacity, Device, capacity, resolve
 from workbench.memory.sizes import Size, format_size, parse_size
 from workbench.tables import Table, Tabular
 
@@ -25,7 +25,7 @@ class Room(Tabular):
     free: int
     offloaded: tuple[str, ...]
     freed: tuple[int, ...]
-    """By how much each of those raised the free memory. It is less than its weights if something else holds them."""
+    """What each of those gave up. It is less than its weights if something else holds them."""
 
     def __bool__(self) -> bool:
         return self.free >= self.needed
@@ -84,7 +84,7 @@ class Offloader:
                 missing = sum(tensor.nbytes for tensor in _tensors(model) if tensor.device != self.device)
                 self.make_room(missing + extra, empty_cache=empty_cache)
                 if missing:
-                    model.to(self.device)
+                    _move(model, self.device)
             yield model
         finally:
             with self._lock:
@@ -102,24 +102,25 @@ class Offloader:
             now = capacity(self.device)
             if self.device.type == "cpu" or now.unclaimed >= size:
                 return Room(size, now.free, (), ())
-            free, freed = self._free(empty_cache), {}
+            (now, free), freed = self._measure(empty_cache), {}
             for name in self._idle():
                 if free >= size:
                     break
                 # Checked late, because it may have shared all its weights with one that has just gone.
                 if any(tensor.device == self.device for tensor in _tensors(self._models[name])):
-                    self._models[name].to("cpu")
-                    before, free = free, self._free(empty_cache)
-                    freed[name] = max(0, free - before)
+                    _move(self._models[name], torch.device("cpu"))
+                    before = now
+                    now, free = self._measure(empty_cache)
+                    freed[name] = max(0, _released(before, now))
             return Room(size, free, tuple(freed), tuple(freed.values()))
 
-    def _free(self, empty_cache: bool) -> int:
-        """The driver sees none of an offloaded model's bytes until the cache is emptied."""
-        if not empty_cache:
-            return capacity(self.device).free
-        (torch.cuda if self.device.type == "cuda" else torch.mps).empty_cache()
+    def _measure(self, empty_cache: bool) -> tuple[Capacity, int]:
+        """A reading, and how much of it counts as room. The driver sees no freed bytes until the cache is emptied."""
+        if empty_cache:
+            (torch.cuda if self.device.type == "cuda" else torch.mps).empty_cache()
+        now = capacity(self.device)
         # What is still cached lies in partly used pages of an expandable segment, or in a CUDA graph's pool.
-        return capacity(self.device).unclaimed
+        return now, now.unclaimed if empty_cache else now.free
 
     def _idle(self) -> list[str]:
         """Least recently used first. One that shares a weight with a model in use would take it along."""
@@ -130,6 +131,19 @@ class Offloader:
     def _require(self, name: str) -> None:
         if name not in self._models:
             raise InputError(f"there is no model named {name!r}; there are {list(self._models)}.")
+
+
+def _move(model: nn.Module, device: torch.device) -> None:
+    """In the mode that made its weights. Moved in the other, a model can no longer be trained, or no longer run."""
+    with torch.inference_mode(any(weight.is_inference() for weight in model.parameters())):
+        model.to(device)
+
+
+def _released(before: Capacity, after: Capacity) -> int:
+    """By torch's accounts, if it keeps any: free memory stays at 0 while over a budget, and moves with the budget."""
+    if not before.held:
+        return after.free - before.free
+    return (before.held - before.cached) - (after.held - after.cached)
 
 
 def _tensors(model: nn.Module) -> list[Tensor]:

@@ -49,7 +49,8 @@ class Model(torch.nn.Module):
 
     def __init__(self, card, gib, device=CARD):
         super().__init__()
-        self.card, self.weights = card, [SimpleNamespace(nbytes=int(gib * GiB), device=HOST)]
+        self.card = card
+        self.weights = [SimpleNamespace(nbytes=int(gib * GiB), device=HOST, is_inference=lambda: False)]
         self.to(device)
 
     @property

@@ -67,6 +67,58 @@ def test_on_windows_it_makes_room_within_the_budget(windows, models, empty_cache
     assert Offloader(models).make_room("2GiB", empty_cache=empty_cache).offloaded == ("a", "b")
 
 
+@either_way
+@pytest.mark.parametrize("later", [7.62, 15.09], ids=["stays halved", "recovers"])
+def test_what_a_model_freed_does_not_depend_on_the_budget(windows, models, monkeypatch, later, empty_cache):
+    def to(device):
+        Model.to(models["a"], device)
+        windows.adapters((LUID, int(later * GiB)))
+
+    windows.adapters((LUID, int(7.62 * GiB)))
+    monkeypatch.setattr(models["a"], "to", to)
+    assert set(Offloader(models).make_room("1GiB", empty_cache=empty_cache).freed) == {3 * GiB}
+
+
+def test_with_an_allocator_without_accounts_the_driver_says_what_was_freed(models, monkeypatch):
+    def unsupported(device):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support this")
+
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", unsupported)
+    assert Offloader(models).make_room("10GiB").freed == (3 * GiB, 3 * GiB)
+
+
+class Recast(torch.nn.Linear):
+    """A change of type replaces the weights' data just as a change of device does."""
+
+    def to(self, device):
+        return super().to(torch.float64)
+
+
+def test_a_model_loaded_in_inference_mode_can_still_be_trained(card):
+    model = Recast(2, 2)
+    with torch.inference_mode(), Offloader({"a": model}).use("a"):
+        assert torch.is_inference_mode_enabled()
+    model(torch.ones(2, dtype=torch.float64, requires_grad=True)).sum().backward()
+    assert model.weight.grad is not None
+
+
+def test_a_model_made_in_inference_mode_still_runs_after_a_move_outside_it(card):
+    with torch.inference_mode():
+        offloader = Offloader({"a": Recast(2, 2)})
+    with offloader.use("a") as model, torch.inference_mode():
+        assert model(torch.ones(1, 2, dtype=torch.float64)).shape == (1, 2)
+
+
+@pytest.mark.parametrize("made_in_it", [False, True])
+def test_a_model_is_offloaded_in_the_mode_that_it_was_made_in(models, monkeypatch, made_in_it):
+    modes = []
+    models["a"].weights[0].is_inference = lambda: made_in_it
+    monkeypatch.setattr(models["a"], "to", lambda device: modes.append(torch.is_inference_mode_enabled()))
+    with torch.inference_mode(not made_in_it):
+        Offloader(models).make_room("5GiB")
+    assert modes == [made_in_it]
+
+
 def test_the_least_recently_used_goes_first(models):
     offloader = Offloader(models)
     for name in "cab":
