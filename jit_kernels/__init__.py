@@ -12,6 +12,7 @@ from jit_kernels.errors import BackendError, CompileError, FallbackWarning, Laun
 if TYPE_CHECKING:
     from jit_kernels.backends import use
     from jit_kernels.families.adaln.ops import adaln, rms_adaln
+    from jit_kernels.families.group_norm.ops import group_norm, group_statistics
     from jit_kernels.families.rope.comfy import (
         rms_rope,
         rms_rope1,
@@ -34,6 +35,8 @@ __all__ = [
     "WindowProcess",
     "WindowProcessReverse",
     "adaln",
+    "group_norm",
+    "group_statistics",
     "load",
     "rms_adaln",
     "rms_rope",
@@ -55,6 +58,7 @@ _HOMES = {
     "families.window.ops": ("window_merge", "window_partition"),
     "families.window.microsoft": ("WindowProcess", "WindowProcessReverse"),
     "families.adaln.ops": ("adaln", "rms_adaln"),
+    "families.group_norm.ops": ("group_norm", "group_statistics"),
     "families.rope.comfy": tuple(name for name in __all__ if name.startswith("rms_rope")),
 }
 

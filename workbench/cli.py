@@ -156,5 +156,25 @@ def attention(
     click.echo(_json(attention=result) if as_json else result)
 
 
+@plan.command()
+@click.option("--model", required=True, help="sd, sdxl, sd3, cogview4, flux, flux2, qwen-image or wan.")
+@click.option("--size", required=True, metavar="PIXELS", help="Such as 1024, or 1344x768 for width and height.")
+@click.option("--card", required=True, metavar="SIZE", help="The card's memory, such as 16GiB.")
+@click.option("--budget", metavar="SIZE", help="What Windows allows the process.")
+@click.option("--held", default="0", metavar="SIZE", help="What the process holds now, and could offload.")
+@click.option("--conv", default="cudnn", show_default=True, help="cudnn for NVIDIA, or miopen for AMD.")
+@click.option("--dtype", default="bf16", show_default=True, help="fp16, bf16 or fp32.")
+@click.option("--encode", is_flag=True, help="In place of decode.")
+@click.option("--mode", default="automatic", show_default=True, help="Of tiling: automatic, forced or off.")
+@click.option("--threshold", type=float, help="A model's own share of the card to tile above, whatever the mode.")
+@_json_option
+def vae(as_json: bool, **given: Any) -> None:
+    """Say whether a VAE's stock decode fits, at what size that flips, and how we would run it."""
+    from workbench.vae.advice import advise
+
+    result = advise(**given)
+    click.echo(_json(vae=result) if as_json else result)
+
+
 def _json(**content: Any) -> str:
     return json.dumps({"version": 1, **content}, indent=1, default=dataclasses.asdict)

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 __all__: list[str] = []
 
-NAMES = ("window", "adaln", "rope", "softmax")
+NAMES = ("window", "adaln", "rope", "softmax", "group_norm")
 
 
 def family_called(name: str) -> "Family":

@@ -32,6 +32,7 @@ JK_INLINE To same_bits(From from) {
 JK_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return metal::mulhi(a, b); }
 JK_INLINE float rsqrt_of(float x) { return metal::precise::rsqrt(x); }
 JK_INLINE float larger(float a, float b) { return metal::fmax(a, b); }
+JK_INLINE float quick_quotient(float a, float b) { return a / b; }
 JK_INLINE float exp_of(float x) { return metal::precise::exp(x); }
 JK_INLINE float infinity() { return same_bits<float>(0x7f800000u); }
 JK_INLINE float fused(float a, float b, float c) { return metal::fma(a, b, c); }
@@ -75,6 +76,7 @@ JK_INLINE To same_bits(From from) {
 JK_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return __umulhi(a, b); }
 JK_INLINE float rsqrt_of(float x) { return rsqrtf(x); }
 JK_INLINE float larger(float a, float b) { return fmaxf(a, b); }
+JK_INLINE float quick_quotient(float a, float b) { return __fdividef(a, b); }  // within 2 ulps
 JK_INLINE float exp_of(float x) { return __expf(x); }
 JK_INLINE float infinity() { return same_bits<float>(0x7f800000u); }
 JK_INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }  // a * b + c, rounded once

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from importlib import import_module
+from typing import Any
 
 from torch import nn
 
@@ -15,13 +16,17 @@ __all__ = ["Patch", "patch"]
 _LIBRARIES = ("diffusers", "timm", "torchvision", "transformers")
 
 
-def patch(model: nn.Module) -> Patch:
+def patch(model: Any) -> Patch:
     """Make `model` run on the fused kernels, in place. Its weights stay, and so do its results, to rounding.
 
-    Returns what was replaced, and what was left alone and why. `.undo()` on it restores the model.
+    It is a module, or a diffusers pipeline. Returns what was replaced, and what was left alone and why. `.undo()` on
+    that restores the model.
     """
+    title = type(model).__name__
+    if any(cls.__name__ == "DiffusionPipeline" for cls in type(model).__mro__):
+        model = nn.ModuleDict({name: part for name, part in model.components.items() if isinstance(part, nn.Module)})
     if not isinstance(model, nn.Module):
-        came = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"  # type: ignore[unreachable]
+        came = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise InputError(f"patch: model must be a torch.nn.Module, but is {came}. Pass the built model.")
     swaps = _swaps_for(model.modules())
     sites = []
@@ -33,7 +38,7 @@ def patch(model: nn.Module) -> Patch:
     for site in sites:
         if not site.obstacle:
             site.swap.apply(site.module)
-    return Patch(type(model).__name__, tuple(sites))
+    return Patch(title, tuple(sites))
 
 
 def _swaps_for(modules: Iterable[nn.Module]) -> dict[type, Swap]:

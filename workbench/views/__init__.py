@@ -3,6 +3,7 @@
 from workbench.views.attention import attention_explorer, budget_sweeps, differences, splits
 from workbench.views.benchmarks import ceiling_shares, time_and_memory
 from workbench.views.norms import beside_published, bytes_moved, error_spreads, ladder, norm_explorer, pairings
+from workbench.views.vaes import memory_against_time, side_by_side, tile_maps, tiling_explorer
 from workbench.views.windows import crops, fault_maps, photograph, window_explorer, window_map
 
 __all__ = [
@@ -16,10 +17,14 @@ __all__ = [
     "error_spreads",
     "fault_maps",
     "ladder",
+    "memory_against_time",
     "norm_explorer",
     "pairings",
     "photograph",
+    "side_by_side",
     "splits",
+    "tile_maps",
+    "tiling_explorer",
     "time_and_memory",
     "window_explorer",
     "window_map",

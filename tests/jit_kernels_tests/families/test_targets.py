@@ -11,7 +11,7 @@ from workbench.measure.resources import TARGETS
 
 from ..every_family import recipe_of
 
-FAST_PATHS = {"window": r"\w+<16, ", "adaln": r"\w+<", "rope": r"\w+<", "softmax": r"\w+<true"}
+FAST_PATHS = {"window": r"\w+<16, ", "adaln": r"\w+<", "rope": r"\w+<", "group_norm": r"\w+<", "softmax": r"\w+<true"}
 
 USES = """
 __global__ void tiled(const float4* in, const unsigned short* small, float* out) {

@@ -1,14 +1,14 @@
-"""diffusers' FLUX and Qwen-Image transformers, and the adaptive norms that they share with other models."""
+"""diffusers' FLUX and Qwen-Image transformers, the adaptive norms that they share with other models, and VAEs."""
 
 from copy import copy
 
 from diffusers.hooks._helpers import TransformerBlockRegistry
 
-from workbench.patches.diffusers import flux, norms, qwen
+from workbench.patches.diffusers import flux, norms, qwen, vaes
 
 __all__: list[str] = []
 
-SWAPS = (*norms.SWAPS, *flux.SWAPS, *qwen.SWAPS)
+SWAPS = (*norms.SWAPS, *flux.SWAPS, *qwen.SWAPS, *vaes.SWAPS)
 
 # The caches that skip blocks look them up by their exact class.
 for _block in (flux.FluxTransformerBlock, qwen.QwenImageTransformerBlock):

@@ -1,0 +1,177 @@
+import copy
+import weakref
+from functools import partial
+
+import diffusers
+import pytest
+import torch
+from peft import LoraConfig
+
+import jit_kernels as jk
+import workbench as wb
+from workbench.errors import InputError
+from workbench.measure.clocks import clock_for
+from workbench.vae import coding, strips
+
+from .vaes import BUILDERS, CAUSAL, build, least_budget, sample, stock
+
+
+def ours(vae, x, encode=False, **options):
+    return wb.vae.encode(vae, x, **options).parameters if encode else wb.vae.decode(vae, x, **options)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    made, plan_for = [], coding.plan_for
+    monkeypatch.setattr(coding, "plan_for", lambda *given: made.append(plan_for(*given)) or made[-1])
+    return made
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("encode", [False, True], ids=["decode", "encode"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+def test_exact_and_within_every_budget(device, name, encode, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    vae = build(name, dtype, device)
+    x = sample(vae, *((203, 22) if encode else (51, 5)), encode=encode)
+    expected, least = stock(vae, x, encode), least_budget(partial(ours, encode=encode), vae, x)
+    for budget in (least, int(1.4 * least), 3 * least, 100 * least):
+        run = partial(ours, vae, x, encode, budget=budget)
+        torch.testing.assert_close(run(), expected, rtol=0, atol=1e-9 if dtype == torch.float64 else 1e-4)
+        assert clock_for(device).peak_bytes(lambda run=run: run) <= budget
+
+
+def test_as_the_budget_shrinks_it_goes_from_whole_to_strips_to_computing_again(plans):
+    vae = build("sdxl")
+    x = sample(vae, 128, 4)
+    for times in (100, 3, 1):
+        ours(vae, x, budget=times * least_budget(ours, vae, x))
+    kinds = [(plan.passes[-1].rows == 512, all(one.stores for one in plan.passes[:-1])) for plan in plans]
+    assert kinds == [(True, True), (False, True), (False, False)]
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen"])
+@pytest.mark.parametrize(("batch", "height", "width"), [(3, 1, 1), (2, 2, 9), (0, 3, 3)])
+def test_any_batch_and_size(name, batch, height, width):
+    vae = build(name, torch.float64)
+    x = sample(vae, height, width, batch=max(batch, 1))
+    torch.testing.assert_close(ours(vae, x[:batch]), stock(vae, x)[:batch], rtol=0, atol=1e-9)
+
+
+def test_the_real_kernels(lacking):
+    vae = build("sdxl")
+    x = sample(vae, 20, 3)
+    try:
+        with jk.use("emulate"):
+            found = ours(vae, x, budget=int(1.2 * least_budget(ours, vae, x)))
+    except jk.BackendError as error:
+        lacking(f"the emulator: {error}")
+    torch.testing.assert_close(found, stock(vae, x), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen"])
+def test_in_bfloat16_it_is_as_close_to_float32_as_the_stock_decode(device, name):
+    vae = build(name, torch.bfloat16, device)
+    x = sample(vae, 40, 8)
+    expected = stock(copy.deepcopy(vae).float(), x.float())
+    allowed = 10 ** (0.5 / 20) * (stock(vae, x) - expected).norm()
+    for budget in (None, least_budget(ours, vae, x)):
+        assert (ours(vae, x, budget=budget) - expected).norm() <= allowed
+
+
+def test_force_upcast_computes_in_float32_and_leaves_the_vae_as_it_was():
+    vae = build("sdxl", torch.float16)
+    vae.decoder.conv_in.weight.data *= 1e5  # overflows float16, as SDXL's own VAE does
+    before, x = copy.deepcopy(vae), sample(vae, 6, 6)
+    assert not stock(vae, x).isfinite().all()
+    torch.testing.assert_close(ours(vae, x), stock(copy.deepcopy(vae).float(), x.float()), rtol=0, atol=1e-3)
+    torch.testing.assert_close(vae.state_dict(), before.state_dict(), rtol=0, atol=0, check_stride=True)
+
+
+def test_weights_stored_in_float8():
+    vae = build("sdxl")
+    vae.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    x = sample(vae, 6, 6)
+    torch.testing.assert_close(ours(vae, x), stock(vae, x), rtol=0, atol=1e-4)
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """Call with an error and how often to raise it, in the middle of a decode. Gives weak references to strips."""
+    convolve, seen = strips.Strips.convolve, []
+
+    def arm(error, times):
+        left = [times]
+
+        def flaky(self, step, *rest):
+            if step.layer.endswith("conv_out") and left[0]:
+                left[0] -= 1
+                raise error("out of memory")
+            state = convolve(self, step, *rest)
+            seen.append(weakref.ref(state.main[0][1]))
+            return state
+
+        monkeypatch.setattr(strips.Strips, "convolve", flaky)
+        return seen
+
+    return arm
+
+
+def test_running_out_of_memory_retries_smaller(failing, plans):
+    vae = build("sdxl")
+    x = sample(vae, 40, 4)
+    failing(torch.OutOfMemoryError, 2)
+    torch.testing.assert_close(ours(vae, x), stock(vae, x), rtol=0, atol=1e-4)
+    assert plans[0].peak > plans[1].peak > plans[2].peak
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_an_interrupt_or_a_last_failure_frees_everything(failing, error):
+    vae, seen = build("sdxl"), failing(error, 99)
+    with pytest.raises(error) as kept:
+        ours(vae, sample(vae, 10, 4))
+    assert kept.tb is not None
+    assert len(seen) > 10
+    assert not any(strip() is not None for strip in seen)
+
+
+def test_only_a_long_decode_shows_progress(capsys, monkeypatch):
+    vae = build("sdxl")
+    ours(vae, sample(vae, 2, 2))
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(coding, "QUIET_SECONDS", 0)
+    ours(vae, sample(vae, 2, 2))
+    assert "VAE:" in capsys.readouterr().err
+
+
+def with_lora():
+    vae = build("sdxl")
+    vae.add_adapter(LoraConfig(r=2, target_modules=["conv2"]))
+    return vae
+
+
+def seamless():
+    vae = build("sdxl")
+    vae.decoder.conv_in.padding_mode = "circular"
+    return vae
+
+
+@pytest.mark.parametrize(
+    ("make", "x", "message"),
+    [
+        (diffusers.AutoencoderTiny, torch.ones(1, 4, 2, 2), "the VAE is a AutoencoderTiny; these are supported"),
+        (partial(build, "wan"), torch.ones(1, 4, 3, 2, 2), "a video of 3 frames"),
+        (partial(build, "qwen"), torch.ones(1, 4, 2, 2), r"takes \(batch, 4, 1, height, width\)"),
+        (partial(build, "sdxl"), torch.ones(1, 16, 2, 2), r"takes \(batch, 4, height, width\)"),
+        (partial(build, "sdxl"), torch.ones(1, 4, 0, 2), "too small for this VAE"),
+        (partial(build, "sdxl"), None, "must be a tensor"),
+        (partial(build, "sdxl"), torch.ones(1, 4, 2, 2, requires_grad=True), "requires grad, and this has no backward"),
+        (partial(build, "sdxl", device="meta"), torch.ones(1, 4, 2, 2), "on the meta device"),
+        (partial(diffusers.AutoencoderKLWan, **CAUSAL, is_residual=True), torch.ones(1, 4, 1, 2, 2), "Wan 2.2"),
+        (with_lora, torch.ones(1, 4, 2, 2), "conv2, a peft.* merge the adapter"),
+        (seamless, torch.ones(1, 4, 2, 2), "decoder.conv_in, .* not as diffusers builds it"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_by_name(make, x, message):
+    with pytest.raises(InputError, match=message):
+        wb.vae.decode(make(), x)

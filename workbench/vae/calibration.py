@@ -1,0 +1,139 @@
+"""Measures what the stock decode and encode take on this card, and keeps that."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import platformdirs
+import torch
+from filelock import FileLock
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+
+from workbench.errors import InputError
+from workbench.vae.models import family_of
+from workbench.vae.reading import VIDEO_VAES, class_of, input_channels, steps_of
+from workbench.vae.steps import Shape, shapes_through
+from workbench.vae.weights import ready_device
+
+__all__: list[str] = []
+
+SIDES = (512, 1024, 1536, 2048)
+_MOST_BYTES = 2**20
+
+
+class Curve(BaseModel, frozen=True):
+    """Peaks in bytes for each pixel of the image and each byte of the dtype, at a family's usual width."""
+
+    card: str
+    conv: str
+    torch: str
+    family: str
+    encode: bool
+    itemsize: PositiveInt
+    points: list[tuple[PositiveInt, PositiveFloat, PositiveFloat]] = Field(min_length=1)
+    """Pixels, then `allocated` and `expected`."""
+
+    @property
+    def key(self) -> tuple[str, str, str, bool, int]:
+        return self.card, self.conv, self.family, self.encode, self.itemsize
+
+
+class _File(BaseModel):
+    version: Literal[1]
+    curves: list[Curve]
+
+
+def own_file() -> Path:
+    return Path(os.environ.get("WORKBENCH_CALIBRATION") or platformdirs.user_data_path("kernel-workbench") / "vae.json")
+
+
+def read_curves(path: Path) -> list[Curve]:
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise InputError(f"{path} is past the limit of 1 MiB for a calibration. Move it away.")
+        return _File.model_validate_json(path.read_text("utf-8-sig")).curves
+    except FileNotFoundError:
+        return []
+    except ValidationError as error:
+        first = error.errors()[0]
+        why = f"{'.'.join(map(str, first['loc']))}: {first['msg']}".lstrip(": ")
+    except (OSError, UnicodeError) as error:
+        why = str(error)
+    raise InputError(f"{path} is no calibration of version 1 ({why}). Move it away, and calibrate again.")
+
+
+def conv_library() -> str:
+    return "miopen" if torch.version.hip else "cudnn"
+
+
+def stock_peaks(vae: Any, height: int, width: int, *, encode: bool) -> tuple[int, int]:
+    """`allocated` and `expected`, above the weights and the input, from an empty cache."""
+    device, steps = ready_device(vae), steps_of(vae, encode=encode)
+    shrink = 1 if encode else shapes_through(steps, Shape(1, 1, 1))[-1].height
+    frames = (1,) if class_of(vae) in VIDEO_VAES else ()
+    shape = (1, input_channels(vae, steps), *frames, height // shrink, width // shrink)
+    given = torch.zeros(shape, dtype=vae.dtype, device=device)
+    tiling, vae.use_tiling = vae.use_tiling, False
+    try:
+        with torch.no_grad(), torch.cuda.device(device), torch.cuda.stream(_own_stream(device)):
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+            (vae.encode if encode else vae.decode)(given)
+            torch.cuda.synchronize()
+            return torch.cuda.max_memory_allocated() - allocated, torch.cuda.max_memory_reserved() - reserved
+    finally:
+        vae.use_tiling = tiling
+
+
+@cache
+def _own_stream(device: torch.device) -> torch.cuda.Stream:
+    """The allocator keeps a cache for each stream. On any other, gaps between live tensors would hide the true peak."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):  # cuBLAS keeps its workspaces, which must not come to lie in a large block
+        square = torch.ones(64, 64, device=device)
+        torch.addmm(square[0], square @ square, square)
+    return stream
+
+
+def calibrate(vae: Any, sides: Iterable[int] = SIDES) -> Path:
+    """Runs the stock decode and encode on squares of these sides, up to the first that does not fit.
+
+    From then on `estimate` uses those figures, for this card, this family of VAE and this size of dtype. Returns the
+    file that keeps them.
+    """
+    (family, breadth), sides, path = family_of(vae), list(sides), own_file()
+    if isinstance(vae, str) or (device := ready_device(vae)).type != "cuda":
+        raise InputError("calibrate needs a VAE that computes on a CUDA or ROCm card.")
+    if not sides or not all(isinstance(side, int) and side >= 64 and side % 64 == 0 for side in sides):
+        raise InputError(f"sides is {sides!r}; give multiples of 64.")
+    if type(vae).__module__.startswith("workbench."):
+        raise InputError("this VAE is patched, so its decode is not the stock one. Undo the patch first.")
+    read_curves(path)  # a file that cannot be added to is refused before the work
+
+    curves, itemsize = [], vae.dtype.itemsize
+    for encode in (False, True):
+        points = []
+        with suppress(torch.OutOfMemoryError):
+            for side in sorted(set(sides)):
+                allocated, expected = (
+                    n / (side**2 * itemsize * breadth) for n in stock_peaks(vae, side, side, encode=encode)
+                )
+                points.append((side**2, round(allocated, 1), round(max(allocated, expected), 1)))
+        if not points:
+            raise InputError(f"not even {min(sides)} pixels a side fit this card; give smaller sides.")
+        card, where = torch.cuda.get_device_name(device), {"conv": conv_library(), "torch": str(torch.__version__)}
+        curves.append(Curve(card=card, family=family, encode=encode, itemsize=itemsize, points=points, **where))
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        kept = {curve.key: curve for curve in (*read_curves(path), *curves)}
+        (draft := path.with_suffix(".new")).write_text(
+            _File(version=1, curves=list(kept.values())).model_dump_json(), "utf-8"
+        )
+        draft.replace(path)
+    return path
