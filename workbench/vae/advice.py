@@ -30,7 +30,7 @@ class Advice(Tabular):
     tiles: bool
     reason: str
     flips_at: int | None
-    """The side of the smallest square that would be tiled; None if the size makes no difference."""
+    """The side of the smallest square that is past the line."""
     manner: str
     """In which `wb.vae` would run it."""
     peak: int | None
@@ -46,8 +46,8 @@ class Advice(Tabular):
         rows += [["wb.vae, allocated at most", format_size(self.peak)]] if self.peak else []
         notes = [
             f"Stock: {self.reason}",
-            *([f"The smallest square that is tiled is {self.flips_at}×{self.flips_at}."] if self.flips_at else []),
-            f"wb.vae: {self.manner}.",
+            *([f"The smallest square past that line is {self.flips_at}×{self.flips_at}."] if self.flips_at else []),
+            f"wb.vae, with what is held offloaded first: {self.manner}.",
             self.stock.source,
             "Not priced: the VAE's weights, the denoiser, text encoders, and other processes.",
         ]
@@ -75,21 +75,27 @@ def advise(
         raise InputError(f'card is {card!r}, which is under a MiB. Give its unit, as in "8GiB".')
     width, height = int(sides[1]), int(sides[2] or sides[1])
 
+    if upcast := model.lower() == "sdxl" and dtype == "fp16":  # its VAE overflows, so pipelines upcast it
+        dtype = "fp32"
+
     def stock(height: int, width: int) -> Estimate:
         return estimate(model, height, width, dtype=_DTYPES[dtype], conv=conv, encode=encode)
 
     def decide(found: Estimate) -> Any:
-        return decide_tiling(found.expected, card, budget=budget, held=held, mode=mode, model_threshold=threshold)
+        """By size alone."""
+        return decide_tiling(found.expected, card, budget=budget, held=held, model_threshold=threshold)
 
-    decision = decide(found := stock(height, width))
+    by_size = decide(found := stock(height, width))
+    decision = decide_tiling(found.expected, card, budget=budget, held=held, mode=mode, model_threshold=threshold)
+    reason = decision.reason if decision.reason == by_size.reason else f"{decision.reason} By size, {by_size.reason}"
     flips_at = next((side for side in range(_STEP, _LARGEST, _STEP) if decide(stock(side, side))), None)
     job = _job(model, height, width, _DTYPES[dtype], conv.lower(), encode)
     room = int(SHARE_OF_FREE * decision.ceiling)
     plan = plan_for(job, room) if room >= least_budget(job) else None
     manner = f"exact, {plan.manner}" if plan else f"needs a budget of {format_size(least_budget(job), at_least=True)}"
-    call = f"{'Encoding' if encode else 'Decoding'} {width}×{height} with {model}'s VAE in {dtype}, on {conv}"
-    flips_at = None if mode == "forced" else flips_at
-    return Advice(call, found, bool(decision), decision.reason, flips_at, manner, plan.peak if plan else None)
+    call = f"{'Encoding' if encode else 'Decoding'} {width}×{height} with {model}'s VAE"
+    call += f" in {dtype}{' (upcast)' * upcast}, on {conv}"
+    return Advice(call, found, bool(decision), reason, flips_at, manner, plan.peak if plan else None)
 
 
 def _job(model: str, height: int, width: int, dtype: torch.dtype, conv: str, encode: bool) -> Job:

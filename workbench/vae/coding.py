@@ -75,6 +75,10 @@ def transform(vae: Any, given: Tensor, budget: Size | None, *, encode: bool, upc
     if limit is None:  # rounded down, so that calls share a plan
         free = int(SHARE_OF_FREE * capacity(device).free)
         limit = free >> (spare := max(0, free.bit_length() - 4)) << spare
+        try:
+            plan_for(job, limit)
+        except InputError:  # nobody set this limit, so the least is worth a try
+            limit = least_budget(job)
 
     while True:
         plan = plan_for(job, limit)

@@ -1,7 +1,9 @@
 """Reads the steps off a diffusers VAE. Its layers are never called, so any that is not the plain kind is refused."""
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import replace
+from types import MethodType
 from typing import Any, NoReturn
 
 from torch import nn
@@ -15,6 +17,10 @@ IMAGE_VAES = ("AutoencoderKL", "AutoencoderKLFlux2")
 VIDEO_VAES = ("AutoencoderKLQwenImage", "AutoencoderKLWan")
 
 _LIBRARIES = ("torch.nn.modules.", "diffusers.", "workbench.patches.")
+_MOVERS = (
+    *("AlignDevicesHook", "CpuOffload", "LayerwiseCastingHook"),
+    *("GroupOffloadingHook", "LazyPrefetchGroupOffloadingHook", "LayerExecutionTrackerHook"),
+)
 _PARTS = {  # the children that each kind of container runs, in order
     **dict.fromkeys(("Decoder", "Decoder3d"), ("conv_in", "mid_block", "up_blocks")),
     **dict.fromkeys(("Encoder", "Encoder3d"), ("conv_in", "down_blocks", "mid_block")),
@@ -34,7 +40,25 @@ def steps_of(vae: Any, *, encode: bool) -> tuple[Step, ...]:
     if class_of(vae) == "AutoencoderKLWan" and (vae.config.is_residual or vae.config.patch_size not in (None, 1)):
         raise InputError("this AutoencoderKLWan has Wan 2.2's residual blocks or patches, which are not supported.")
     reader, names = _Reader(vae), ("encoder", "quant_conv") if encode else ("post_quant_conv", "decoder")
+    for name, layer in reader.layers.items():
+        if name.partition(".")[0] in names and _hooked(layer):
+            raise InputError(f"the VAE's {name} has a hook, which would be skipped. Remove it, or call the VAE itself.")
     return tuple(step for name in names for step in reader.steps(name))
+
+
+def layers_of(vae: nn.Module) -> dict[str, Any]:
+    """By name. A layer that is used twice has both, and one that torch.compile wraps stands for its wrapper."""
+    return {name.replace("._orig_mod", ""): layer for name, layer in vae.named_modules(remove_duplicate=False)}
+
+
+def _hooked(layer: nn.Module) -> bool:
+    """By anything but offloading and casting, which only move its weights."""
+    own = vars(layer)
+    hooks = [*(own["_diffusers_hook"].hooks.values() if "_diffusers_hook" in own else ())]
+    hooks += getattr(own["_hf_hook"], "hooks", [own["_hf_hook"]]) if "_hf_hook" in own else []
+    if layer._forward_hooks or layer._forward_pre_hooks or any(type(hook).__name__ not in _MOVERS for hook in hooks):
+        return True
+    return "forward" in own and inspect.unwrap(own["forward"]) != MethodType(type(layer).forward, layer)
 
 
 def input_channels(vae: Any, steps: tuple[Step, ...]) -> int:
@@ -44,7 +68,7 @@ def input_channels(vae: Any, steps: tuple[Step, ...]) -> int:
 
 class _Reader:
     def __init__(self, vae: nn.Module) -> None:
-        self.layers: dict[str, Any] = dict(vae.named_modules())
+        self.layers: dict[str, Any] = layers_of(vae)
 
     def steps(self, name: str) -> Iterator[Step]:
         if name not in self.layers:  # as with a VAE that has no quant_conv, or a block with no upsampler
@@ -57,7 +81,10 @@ class _Reader:
             for part in _PARTS[kind]:
                 yield from self.steps(f"{name}.{part}")
             if hasattr(layer, "conv_out"):
-                norm = "conv_norm_out" if hasattr(layer, "conv_norm_out") else "norm_out"
+                norm, act = (
+                    ("conv_norm_out", "conv_act") if hasattr(layer, "conv_act") else ("norm_out", "nonlinearity")
+                )
+                self.require(f"{name}.{act}", type(getattr(layer, act)) is nn.SiLU)
                 yield self.convolution(f"{name}.conv_out", norm=self.norm(f"{name}.{norm}"))
         elif kind in ("UNetMidBlock2D", "MidBlock"):
             for index in range(len(layer.resnets)):
@@ -79,7 +106,8 @@ class _Reader:
 
     def residual_block(self, name: str) -> Iterator[Step]:
         block, shortcut = self.layers[name], f"{name}.conv_shortcut"
-        self.require(name, type(block.nonlinearity) is nn.SiLU and getattr(block, "output_scale_factor", 1) == 1)
+        self.require(f"{name}.nonlinearity", type(block.nonlinearity) is nn.SiLU)
+        self.require(name, getattr(block, "output_scale_factor", 1) == 1)
         self.require(f"{name}.dropout", not (block.dropout.training and block.dropout.p))
         projects = shortcut in self.layers and self.kind(shortcut) != "Identity"
         first = self.convolution(f"{name}.conv1", norm=self.norm(f"{name}.norm1"), opens=True)
@@ -102,7 +130,11 @@ class _Reader:
         layer = self.layers[name]
         self.require(name, self.kind(name) in ("Conv2d", "CausalConv3d") and layer.bias is not None)
         self.require(name, layer.padding_mode == "zeros" and "_conv_forward" not in vars(layer))
-        return Convolution(name, layer.out_channels, layer.kernel_size[-1], **options)
+        kernel, down = layer.kernel_size[-1], options.get("resample") == "down"
+        padding = getattr(layer, "_padding", None) or layer.padding  # a causal one pads for itself
+        geometry = layer.stride[-1], padding[0], layer.dilation[-1], layer.groups
+        self.require(name, kernel in (1, 3) and geometry == ((2, 0, 1, 1) if down else (1, kernel // 2, 1, 1)))
+        return Convolution(name, layer.out_channels, kernel, **options)
 
     def norm(self, name: str) -> Norm:
         layer = self.layers[name]
@@ -113,7 +145,7 @@ class _Reader:
 
     def kind(self, name: str) -> str:
         layer = self.layers[name]
-        if not type(layer).__module__.startswith(_LIBRARIES) or layer._forward_hooks or layer._forward_pre_hooks:
+        if not type(layer).__module__.startswith(_LIBRARIES):
             self.refuse(name)
         return type(layer).__name__.removeprefix("QwenImage").removeprefix("Wan")
 
@@ -125,6 +157,6 @@ class _Reader:
         owner, _, attribute = name.rpartition(".")
         cls = type(self.layers[name] if name in self.layers else getattr(self.layers[owner], attribute))
         raise InputError(
-            f"the VAE's {name}, a {cls.__module__}.{cls.__name__}, has a hook or is not as diffusers builds it. "
-            "Remove the hook, merge the adapter, or call the VAE itself."
+            f"the VAE's {name}, a {cls.__module__}.{cls.__name__}, is not supported: its kind or its settings "
+            "differ from the usual VAE's. Merge it if it is an adapter, or call the VAE itself."
         )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from workbench.errors import InputError
+from workbench.vae.reading import layers_of
 
 __all__: list[str] = []
 
@@ -43,7 +44,7 @@ class Weights:
     """Keeps what it has converted until `clear`."""
 
     def __init__(self, vae: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self._layers, self._device, self._dtype = dict(vae.named_modules()), device, dtype
+        self._layers, self._device, self._dtype = layers_of(vae), device, dtype
         self._kept: dict[str, tuple[Tensor, Tensor]] = {}
 
     def of(self, layer: str) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,13 @@
 import copy
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
+import accelerate
 import diffusers
 import pytest
 import torch
+from diffusers.hooks import HookRegistry, ModelHook
 from peft import LoraConfig
 
 import jit_kernels as jk
@@ -122,7 +125,7 @@ def test_running_out_of_memory_retries_smaller(failing, plans):
     x = sample(vae, 40, 4)
     failing(torch.OutOfMemoryError, 2)
     torch.testing.assert_close(ours(vae, x), stock(vae, x), rtol=0, atol=1e-4)
-    assert plans[0].peak > plans[1].peak > plans[2].peak
+    assert plans[-3].peak > plans[-2].peak > plans[-1].peak
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
@@ -142,6 +145,44 @@ def test_only_a_long_decode_shows_progress(capsys, monkeypatch):
     monkeypatch.setattr(coding, "QUIET_SECONDS", 0)
     ours(vae, sample(vae, 2, 2))
     assert "VAE:" in capsys.readouterr().err
+
+
+def test_with_little_free_the_least_budget_is_tried(monkeypatch):
+    vae = build("sdxl")
+    x = sample(vae, 8, 4)
+    monkeypatch.setattr(coding, "capacity", lambda _: SimpleNamespace(free=0))
+    torch.testing.assert_close(ours(vae, x), stock(vae, x), rtol=0, atol=1e-4)
+
+
+def test_a_shared_layer_and_a_compiled_decoder():
+    vae = build("sdxl")
+    vae.decoder.mid_block.resnets[1] = vae.decoder.mid_block.resnets[0]
+    expected = stock(vae, x := sample(vae, 4, 4))
+    vae.decoder = torch.compile(vae.decoder)
+    torch.testing.assert_close(ours(vae, x), expected, rtol=0, atol=1e-4)
+
+
+class Doubling(ModelHook):
+    def post_forward(self, module, output):
+        return 2 * output
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda decoder: HookRegistry.check_if_exists_or_initialize(decoder.conv_out).register_hook(Doubling(), "mine"),
+        lambda decoder: accelerate.hooks.add_hook_to_module(decoder.conv_out, accelerate.hooks.ModelHook()),
+        lambda decoder: decoder.conv_act.register_forward_hook(lambda *_: None),
+        lambda decoder: setattr(decoder, "forward", lambda x: x),
+        lambda decoder: setattr(decoder, "conv_act", torch.nn.ReLU()),
+        lambda decoder: vars(decoder.conv_in).update(dilation=(2, 2), padding=(2, 2)),
+    ],
+)
+def test_a_change_that_would_be_skipped_is_refused(change):
+    vae = build("sdxl")
+    change(vae.decoder)
+    with pytest.raises(InputError, match="the VAE's decoder"):
+        ours(vae, sample(vae, 2, 2))
 
 
 def with_lora():
@@ -168,8 +209,8 @@ def seamless():
         (partial(build, "sdxl"), torch.ones(1, 4, 2, 2, requires_grad=True), "requires grad, and this has no backward"),
         (partial(build, "sdxl", device="meta"), torch.ones(1, 4, 2, 2), "on the meta device"),
         (partial(diffusers.AutoencoderKLWan, **CAUSAL, is_residual=True), torch.ones(1, 4, 1, 2, 2), "Wan 2.2"),
-        (with_lora, torch.ones(1, 4, 2, 2), "conv2, a peft.* merge the adapter"),
-        (seamless, torch.ones(1, 4, 2, 2), "decoder.conv_in, .* not as diffusers builds it"),
+        (with_lora, torch.ones(1, 4, 2, 2), "conv2, a peft.* Merge it"),
+        (seamless, torch.ones(1, 4, 2, 2), "decoder.conv_in, .* is not supported"),
     ],
 )
 def test_what_it_cannot_do_is_refused_by_name(make, x, message):

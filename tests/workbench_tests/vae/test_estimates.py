@@ -104,6 +104,14 @@ def test_the_command_says_why_and_where_it_flips():
     assert all(words in text for words in ("above 90%", "exact, in up to", "the denoiser"))
 
 
+def test_sdxl_in_fp16_is_priced_as_its_pipelines_upcast_it():
+    assert "fp32 (upcast)" in plan("--model sdxl --size 1024 --dtype fp16").output
+
+
+def test_with_tiling_off_it_still_says_that_the_decode_does_not_fit():
+    assert "is above 90%" in plan("--size 4096 --mode off").output
+
+
 @pytest.mark.parametrize(
     ("options", "tiles"),
     [

@@ -27,7 +27,7 @@ def _obstacle(vae: Any, ways: tuple[bool, ...] = (False, True)) -> str | None:
 
 
 def _takes(vae: Any, given: Tensor, *, encode: bool) -> bool:
-    """Gradients, videos and torch.compile are for diffusers' own code."""
+    """Gradients, videos, autocast and torch.compile are for diffusers' own code."""
     learning = given.requires_grad or any(weight.requires_grad for weight in vae.parameters())
     if (
         torch.compiler.is_compiling()
@@ -35,7 +35,7 @@ def _takes(vae: Any, given: Tensor, *, encode: bool) -> bool:
         or (given.ndim == 5 and given.shape[2] > 1)
     ):
         return False
-    return _obstacle(vae, (encode,)) is None
+    return not torch.is_autocast_enabled(given.device.type) and _obstacle(vae, (encode,)) is None
 
 
 def _stock(vae: Any) -> Any:
