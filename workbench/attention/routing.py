@@ -155,6 +155,7 @@ def _intercept() -> torch.library.Library:
         library.impl("scaled_dot_product_attention", _route, f"Autograd{device}")
     # Inference mode skips those. With a kernel for the devices themselves, torch.export would stop decomposing the op.
     library.impl("scaled_dot_product_attention", _route_without_autograd, "BackendSelect", with_keyset=True)
+    _SDPA._dispatch_cache.clear()  # where tracing remembers which kernel it found
     ops.witnesses.append(lambda: found._count(True) if (found := _current()) else None)
     return library
 

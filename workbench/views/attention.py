@@ -128,7 +128,7 @@ def _planned(sizes: Sizes, budget: int) -> Figure:
     _draw_split(split, Tiling(extents, chunk, 0 if sizes.causal else None, plan.bytes))
     cut = f"{plan.chunks} chunk{'s' * (plan.chunks != 1)} of {heads}×{rows}×{keys}"
     split.set_title(
-        f"{plan.call}: {cut}" + "; the first are drawn" * (extents[0] > _MOST_HEADS or plan.chunks > _MOST_TILES),
+        f"{plan.call}:\n{cut}" + "; the first are drawn" * (extents[0] > _MOST_HEADS or plan.chunks > _MOST_TILES),
         loc="left",
     )
     peaks = {"torch's math kernel": plan.math_bytes, "chunked": plan.bytes}

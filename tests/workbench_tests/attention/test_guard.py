@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -227,3 +229,19 @@ def test_nested_tensors_in_inference_mode_go_to_torch():
         nested = torch.nested.nested_tensor([torch.ones(2, length, 8) for length in (3, 5)])
         assert sdpa(nested, nested, nested)[1].allclose(torch.ones(2, 5, 8))
     assert found.rerouted == 0
+
+
+FIRST_GUARD = """
+import torch, workbench as wb
+torch.backends.cuda.enable_flash_sdp(False)
+attend = torch.compile(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x), backend="aot_eager")
+x = torch.randn(2, 4, 90, 8, requires_grad=True)
+attend(x)
+with wb.attention.guard("64KiB") as found:
+    attend(x)
+print(found.rerouted)
+"""
+
+
+def test_the_very_first_guard_reaches_attention_that_was_already_compiled():
+    assert subprocess.check_output([sys.executable, "-c", FIRST_GUARD], text=True).strip() == "1"
