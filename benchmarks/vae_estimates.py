@@ -15,7 +15,16 @@ CALIBRATED = (
     ("qwen-image", torch.bfloat16),
     ("wan", torch.bfloat16),
 )
-OTHER_SIZES = ((640, 640), (768, 1344), (1216, 832), (1088, 1920), (1792, 1792))
+OTHER_SIZES = (
+    (640, 640),
+    (768, 1344),
+    (1216, 832),
+    (1088, 1920),
+    (1792, 1792),
+    (1472, 1104),
+    (576, 1536),
+    (1440, 1440),
+)
 
 if __name__ == "__main__":
     for name, dtype in (*CALIBRATED, ("flux2", torch.float16)):

@@ -68,7 +68,7 @@ def unwatched(*tensors: Tensor) -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_tracing()
         or torch._C._autograd._profiler_enabled()
-        or _transforming()
+        or transforming()
     )
 
 
@@ -80,7 +80,7 @@ def needs_plain_torch(op: str, choice: str, *numbers: Tensor) -> bool:
     compiling = torch.compiler.is_compiling()
     if torch.float64 in [tensor.dtype for tensor in numbers]:
         cause = "float64 tensors"
-    elif not compiling and _transforming():
+    elif not compiling and transforming():
         cause = "torch.func and forward-mode AD"
     else:
         return False
@@ -99,5 +99,5 @@ def backward_needs_plain_torch(*gradients: Tensor) -> bool:
     return plain
 
 
-def _transforming() -> bool:
+def transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.compiler import config as compiler_config
 
+from jit_kernels.families.dispatch import transforming
 from workbench.attention import checkpoints, ops
 from workbench.attention.call import Call, describe
 from workbench.attention.costs import math_bytes
@@ -205,8 +206,7 @@ def _oversized(budget: int, inputs: tuple[Any, ...], dropout: float, is_causal: 
     plain = (
         t is None or ((type(t) in (Tensor, torch.nn.Parameter) or is_traced(t)) and not t.is_nested) for t in inputs
     )
-    transforming = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    if transforming or not all(plain) or not 0 <= dropout <= 1 or (is_causal and mask is not None):
+    if transforming() or not all(plain) or not 0 <= dropout <= 1 or (is_causal and mask is not None):
         return None
     try:
         call = describe(query, key, value, mask, dropout, 0 if is_causal else None, grouped)

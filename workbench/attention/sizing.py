@@ -11,12 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from workbench.attention.pricing import Plan, plan
 from workbench.errors import InputError
-from workbench.memory.sizes import Size, format_size, parse_size
+from workbench.measure.tensors import dtype_called
+from workbench.memory.sizes import Size, format_size, parse_card, parse_size
 from workbench.tables import Table, Tabular
 
 __all__: list[str] = []
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _DEFAULT_BUDGET, _MOST_ELEMENTS = 2**30, 2**50
 
 
@@ -43,15 +43,14 @@ class Sizes:
             > _MOST_ELEMENTS
         ):
             raise InputError("those sizes make a tensor of more than 2**50 elements, which is the limit.")
-        if self.dtype not in _DTYPES:
-            raise InputError(f"dtype is {self.dtype!r}; choose one of {', '.join(_DTYPES)}.")
+        dtype_called(self.dtype)
 
     def tensors(self, device: torch.device | str) -> tuple[Tensor, ...]:
         """Random ones: query, key and value."""
         by_key = (self.kv_heads or self.heads, self.keys or self.tokens)
         return tuple(
             torch.randn(
-                self.batch, *shape, self.dim, dtype=_DTYPES[self.dtype], device=device, requires_grad=self.train
+                self.batch, *shape, self.dim, dtype=dtype_called(self.dtype), device=device, requires_grad=self.train
             )
             for shape in ((self.heads, self.tokens), by_key, by_key)
         )
@@ -117,9 +116,7 @@ def fit(sizes: Sizes, *, budget: Size | None, card: Size | None, held: Size = 0,
     tensor_bytes, taken = 2 * (query.nbytes + key.nbytes) * (1 + sizes.train), parse_size(held, "held")
     if card is None and taken:
         raise InputError("held is a part of the card, so give its size too.")
-    if card is not None and parse_size(card, "card") < 2**20:
-        raise InputError(f'card is {card!r}, which is under a MiB. Give its unit, as in "8GiB".')
-    room = None if card is None else parse_size(card, "card") - taken - tensor_bytes
+    room = None if card is None else parse_card(card) - taken - tensor_bytes
     if budget is None:
         budget = _DEFAULT_BUDGET if room is None or room < 2**20 else min(room, _DEFAULT_BUDGET)
     found = sizes.plan(budget, fused=fused)

@@ -8,9 +8,18 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from workbench.errors import InputError
+
 __all__: list[str] = []
 
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def dtype_called(name: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise InputError(f"dtype is {name!r}; choose one of {', '.join(DTYPES)}.")
+    return DTYPES[name]
 
 
 def tensors_in(nest: Any) -> list[Tensor]:

@@ -30,6 +30,13 @@ def parse_size(given: object, name: str = "budget") -> int:
     raise InputError(f'{name} is {given!r:.60}; give a number of bytes, or a size such as "512MiB" or "1.5 GB".')
 
 
+def parse_card(given: object) -> int:
+    """A card's memory. A bare "8" is surely not meant as bytes."""
+    if (size := parse_size(given, "card")) < 2**20:
+        raise InputError(f'card is {given!r}, which is under a MiB. Give its unit, as in "8GiB".')
+    return size
+
+
 def format_size(size: float, *, at_least: bool = False) -> str:
     """To three figures or so, in binary units. With `at_least` it rounds up, so that the text is enough."""
     power = min(4, max(0, int(abs(size)).bit_length() - 1) // 10)

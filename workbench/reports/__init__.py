@@ -1,6 +1,6 @@
 """Reports. A notebook stores its figures with `record`, and reads another machine's with `recorded`."""
 
-from workbench.reports.figures import record
+from workbench.reports.figures import panels, record
 from workbench.reports.results import recorded
 
-__all__ = ["record", "recorded"]
+__all__ = ["panels", "record", "recorded"]

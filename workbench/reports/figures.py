@@ -1,11 +1,13 @@
 """Carry a figure from a notebook to its results, as an output that no front end draws."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 from pydantic import ConfigDict, TypeAdapter
 
 from workbench.errors import InputError
+from workbench.reports.results import recorded
 
 __all__: list[str] = []
 
@@ -28,3 +30,18 @@ def record(name: str, value: object) -> None:
         ) from None
     if shell := get_ipython():
         shell.display_pub.publish({MIME: text})
+
+
+def panels(topic: str, name: str, measured: Sequence[Any]) -> dict[str, Sequence[Any]]:
+    """Records results that name their `device`, and files them by where they are from.
+
+    With no GPU here, those that ship with the notebook `topic` follow them.
+    """
+    from workbench.measure import default_device
+
+    record(name, measured)
+    found = {f"measured here, on {measured[0].device}": measured}
+    if default_device().type == "cpu":
+        shipped = recorded(topic)
+        found[shipped.provenance] = shipped.figure(name, list[type(measured[0])])  # type: ignore[misc]
+    return found

@@ -12,9 +12,9 @@ from torch import Tensor
 import jit_kernels as jk
 from workbench.measure.benchmark import bench
 from workbench.measure.machine import default_device
-from workbench.measure.tensors import touched_bytes
+from workbench.measure.tensors import DTYPES, touched_bytes
 from workbench.measure.timings import Benchmark
-from workbench.suites.peers import DTYPES, comfy_kitchen, peers
+from workbench.suites.peers import comfy_kitchen, peers
 
 __all__: list[str] = []
 

@@ -11,8 +11,6 @@ from workbench.measure.machine import default_device
 
 __all__ = ["can_compile", "peers"]
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-
 
 def can_compile() -> bool:
     """Whether torch.compile is a peer here. It needs Triton, and on a CPU would take minutes to build."""

@@ -10,8 +10,9 @@ import jit_kernels as jk
 from jit_kernels.families.window import reference
 from workbench.measure.benchmark import bench
 from workbench.measure.machine import default_device
+from workbench.measure.tensors import DTYPES
 from workbench.measure.timings import Benchmark
-from workbench.suites.peers import DTYPES, peers
+from workbench.suites.peers import peers
 
 __all__ = ["benchmarks"]
 

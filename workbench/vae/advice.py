@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from workbench.errors import InputError
+from workbench.measure.tensors import dtype_called
 from workbench.memory import decide_tiling
-from workbench.memory.sizes import Size, format_size, parse_size
+from workbench.memory.sizes import Size, format_size, parse_card
 from workbench.tables import Table, Tabular
 from workbench.vae.coding import SHARE_OF_FREE
 from workbench.vae.estimates import Estimate, estimate
@@ -19,7 +20,6 @@ from workbench.vae.steps import Shape, shapes_through
 
 __all__: list[str] = []
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _STEP, _LARGEST = 16, 16384  # of the sides that are tried
 
 
@@ -69,17 +69,13 @@ def advise(
 ) -> Advice:
     if not (sides := re.fullmatch(r"\s*(\d{1,5})\s*(?:[x×*]\s*(\d{1,5})\s*)?", size.lower(), re.ASCII)):
         raise InputError(f"size is {size!r:.40}; give pixels, as in 1024 or 1344x768.")
-    if dtype not in _DTYPES:
-        raise InputError(f"dtype is {dtype!r}; choose one of {', '.join(_DTYPES)}.")
-    if parse_size(card, "card") < 2**20:
-        raise InputError(f'card is {card!r}, which is under a MiB. Give its unit, as in "8GiB".')
-    width, height = int(sides[1]), int(sides[2] or sides[1])
+    width, height, card = int(sides[1]), int(sides[2] or sides[1]), parse_card(card)
 
     if upcast := model.lower() == "sdxl" and dtype == "fp16":  # its VAE overflows, so pipelines upcast it
         dtype = "fp32"
 
     def stock(height: int, width: int) -> Estimate:
-        return estimate(model, height, width, dtype=_DTYPES[dtype], conv=conv, encode=encode)
+        return estimate(model, height, width, dtype=dtype_called(dtype), conv=conv, encode=encode)
 
     def decide(found: Estimate) -> Any:
         """By size alone."""
@@ -89,10 +85,10 @@ def advise(
     decision = decide_tiling(found.expected, card, budget=budget, held=held, mode=mode, model_threshold=threshold)
     reason = decision.reason if decision.reason == by_size.reason else f"{decision.reason} By size, {by_size.reason}"
     flips_at = next((side for side in range(_STEP, _LARGEST, _STEP) if decide(stock(side, side))), None)
-    job = _job(model, height, width, _DTYPES[dtype], conv.lower(), encode)
+    job = _job(model, height, width, dtype_called(dtype), conv.lower(), encode)
     room = int(SHARE_OF_FREE * decision.ceiling)
-    plan = plan_for(job, room) if room >= least_budget(job) else None
-    manner = f"exact, {plan.manner}" if plan else f"needs a budget of {format_size(least_budget(job), at_least=True)}"
+    plan = plan_for(job, room) if room >= (least := least_budget(job)) else None
+    manner = f"exact, {plan.manner}" if plan else f"needs a budget of {format_size(least, at_least=True)}"
     call = f"{'Encoding' if encode else 'Decoding'} {width}×{height} with {model}'s VAE"
     call += f" in {dtype}{' (upcast)' * upcast}, on {conv}"
     return Advice(call, found, bool(decision), reason, flips_at, manner, plan.peak if plan else None)

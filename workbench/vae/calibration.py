@@ -1,11 +1,12 @@
 """Measures what the stock decode and encode take on this card, and keeps that."""
 
 import os
-from collections.abc import Iterable
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
+from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import platformdirs
 import torch
@@ -13,6 +14,7 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
 from workbench.errors import InputError
+from workbench.memory import caching
 from workbench.vae.models import family_of
 from workbench.vae.reading import VIDEO_VAES, class_of, input_channels, steps_of
 from workbench.vae.steps import Shape, shapes_through
@@ -21,7 +23,7 @@ from workbench.vae.weights import ready_device
 __all__: list[str] = []
 
 SIDES = (512, 1024, 1536, 2048)
-_MOST_BYTES = 2**20
+_MOST_BYTES = 2**24
 
 
 class Curve(BaseModel, frozen=True):
@@ -35,6 +37,8 @@ class Curve(BaseModel, frozen=True):
     itemsize: PositiveInt
     points: list[tuple[PositiveInt, PositiveFloat, PositiveFloat]] = Field(min_length=1)
     """Pixels, then `allocated` and `expected`."""
+    requests: dict[PositiveInt, list[Annotated[int, Field(gt=-(2**62), lt=2**62)]]] = {}
+    """By pixels: what the allocator was asked, as `caching.reserved_by` takes it. Only where that explains the peak."""
 
     @property
     def key(self) -> tuple[str, str, str, bool, int]:
@@ -52,9 +56,9 @@ def own_file() -> Path:
 
 def read_curves(path: Path) -> list[Curve]:
     try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise InputError(f"{path} is past the limit of 1 MiB for a calibration. Move it away.")
-        return _File.model_validate_json(path.read_text("utf-8-sig")).curves
+        if (status := path.stat()).st_size > _MOST_BYTES:
+            raise InputError(f"{path} is past the limit of 16 MiB for a calibration. Move it away.")
+        return _parsed(path, status.st_mtime_ns, status.st_size)
     except FileNotFoundError:
         return []
     except ValidationError as error:
@@ -63,6 +67,11 @@ def read_curves(path: Path) -> list[Curve]:
     except (OSError, UnicodeError) as error:
         why = str(error)
     raise InputError(f"{path} is no calibration of version 1 ({why}). Move it away, and calibrate again.")
+
+
+@lru_cache(maxsize=4)
+def _parsed(path: Path, *_version: int) -> list[Curve]:
+    return _File.model_validate_json(path.read_text("utf-8-sig")).curves
 
 
 def conv_library() -> str:
@@ -88,6 +97,29 @@ def stock_peaks(vae: Any, height: int, width: int, *, encode: bool) -> tuple[int
             return torch.cuda.max_memory_allocated() - allocated, torch.cuda.max_memory_reserved() - reserved
     finally:
         vae.use_tiling = tiling
+
+
+@contextmanager
+def _recorded_requests(device: torch.device) -> Iterator[list[int]]:
+    """Those on `_own_stream`. The list is filled as the block ends."""
+    events: list[int] = []
+    if torch.cuda.get_allocator_backend() != "native":
+        yield events
+        return
+    stream = _own_stream(device).cuda_stream
+    torch.cuda.memory._record_memory_history(context=None, clear_history=True)
+    try:
+        yield events
+        history = torch.cuda.memory._snapshot()["device_traces"][device.index]
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+    numbers, live = count(1), {}
+    for entry in history:
+        if entry["action"] == "alloc" and entry["stream"] == stream and entry["size"] > caching.SMALL:
+            live[entry["addr"]] = next(numbers)
+            events.append(entry["size"])
+        elif entry["action"] == "free_completed" and entry["addr"] in live:
+            events.append(-live.pop(entry["addr"]))
 
 
 @cache
@@ -117,17 +149,19 @@ def calibrate(vae: Any, sides: Iterable[int] = SIDES) -> Path:
 
     curves, itemsize = [], vae.dtype.itemsize
     for encode in (False, True):
-        points = []
+        points, requests = [], {}
         with suppress(torch.OutOfMemoryError):
             for side in sorted(set(sides)):
-                allocated, expected = (
-                    n / (side**2 * itemsize * breadth) for n in stock_peaks(vae, side, side, encode=encode)
-                )
+                with _recorded_requests(device) as events:
+                    peaks = stock_peaks(vae, side, side, encode=encode)
+                if abs(caching.reserved_by(events) - peaks[1]) < 0.05 * peaks[1]:  # not so with expandable segments
+                    requests[side**2] = [int(event / breadth) if event > 0 else event for event in events]
+                allocated, expected = (peak / (side**2 * itemsize * breadth) for peak in peaks)
                 points.append((side**2, round(allocated, 1), round(max(allocated, expected), 1)))
         if not points:
             raise InputError(f"not even {min(sides)} pixels a side fit this card; give smaller sides.")
-        card, where = torch.cuda.get_device_name(device), {"conv": conv_library(), "torch": str(torch.__version__)}
-        curves.append(Curve(card=card, family=family, encode=encode, itemsize=itemsize, points=points, **where))
+        where = {"card": torch.cuda.get_device_name(device), "conv": conv_library(), "torch": str(torch.__version__)}
+        curves.append(Curve(family=family, encode=encode, itemsize=itemsize, points=points, requests=requests, **where))
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):

@@ -14,7 +14,7 @@ from workbench.errors import InputError
 from workbench.memory import capacity
 from workbench.memory.sizes import Size, parse_size
 from workbench.vae.planning import Job, Plan, least_budget, plan_for, result_bytes_of
-from workbench.vae.reading import VIDEO_VAES, class_of, input_channels, steps_of
+from workbench.vae.reading import VIDEO_VAES, Reading, class_of, input_channels, read
 from workbench.vae.running import Run
 from workbench.vae.steps import Shape, Step, shapes_through
 from workbench.vae.strips import Strips
@@ -35,16 +35,16 @@ QUIET_SECONDS = 2
 def decode(vae: Any, latents: Tensor, *, budget: Size | None = None) -> Tensor:
     """`vae.decode(latents).sample`, untiled, in at most `budget` bytes above the weights, the result included.
 
-    By default the budget is what the device has free. As it shrinks, the maps are cut into strips, and then
+    By default the budget is 75% of what is free. As it shrinks, the maps are cut into strips, and then
     computed again in place of being stored. The result is the same to rounding. A float16 VAE with `force_upcast`
     computes in float32, and returns that.
     """
-    return transform(vae, latents, budget, encode=False, upcast=True)
+    return transform(vae, read(vae, encode=False), latents, budget, encode=False, upcast=True)
 
 
 def encode(vae: Any, image: Tensor, *, budget: Size | None = None) -> "DiagonalGaussianDistribution":
     """`vae.encode(image).latent_dist`, under a budget as in `decode`."""
-    moments = transform(vae, image, budget, encode=True, upcast=True)
+    moments = transform(vae, read(vae, encode=True), image, budget, encode=True, upcast=True)
     from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
     return DiagonalGaussianDistribution(moments)
@@ -52,14 +52,16 @@ def encode(vae: Any, image: Tensor, *, budget: Size | None = None) -> "DiagonalG
 
 def least_for(vae: Any, latents: Tensor) -> int:
     """The smallest budget that `decode` takes."""
-    return least_budget(_job(vae, latents, encode=False, upcast=True)[0])
+    return least_budget(_job(vae, read(vae, encode=False), latents, encode=False, upcast=True)[0])
 
 
-def _job(vae: Any, given: Tensor, *, encode: bool, upcast: bool) -> tuple[Job, Tensor, torch.device, Toolchain | None]:
+def _job(
+    vae: Any, reading: Reading, given: Tensor, *, encode: bool, upcast: bool
+) -> tuple[Job, Tensor, torch.device, Toolchain | None]:
     """With the images as (batch, channels, height, width), and where it will run."""
-    video, steps = class_of(vae) in VIDEO_VAES, steps_of(vae, encode=encode)
+    video, steps = class_of(vae) in VIDEO_VAES, reading.steps
     images = _images(vae, given, steps, "image" if encode else "latents", video)
-    device, dtype = ready_device(vae), vae.dtype
+    device, dtype = ready_device(vae, reading.layers), vae.dtype
     if upcast and dtype == torch.float16 and getattr(vae.config, "force_upcast", False):
         dtype = torch.float32
     shape = Shape(images.shape[2], images.shape[3], images.shape[1])
@@ -69,9 +71,9 @@ def _job(vae: Any, given: Tensor, *, encode: bool, upcast: bool) -> tuple[Job, T
     return job, images, device, toolchain
 
 
-def transform(vae: Any, given: Tensor, budget: Size | None, *, encode: bool, upcast: bool) -> Tensor:
+def transform(vae: Any, reading: Reading, given: Tensor, budget: Size | None, *, encode: bool, upcast: bool) -> Tensor:
     limit = None if budget is None else parse_size(budget)
-    job, images, device, toolchain = _job(vae, given, encode=encode, upcast=upcast)
+    job, images, device, toolchain = _job(vae, reading, given, encode=encode, upcast=upcast)
     if limit is None:  # rounded down, so that calls share a plan
         free = int(SHARE_OF_FREE * capacity(device).free)
         limit = free >> (spare := max(0, free.bit_length() - 4)) << spare
@@ -83,7 +85,7 @@ def transform(vae: Any, given: Tensor, budget: Size | None, *, encode: bool, upc
     while True:
         plan = plan_for(job, limit)
         try:
-            strips = Strips(Weights(vae, device, job.dtype), toolchain, device, job.dtype)
+            strips = Strips(Weights(reading.layers, device, job.dtype), toolchain, device, job.dtype)
             result = _attempt(job, plan, strips, images)
             break
         except BaseException as error:

@@ -10,6 +10,7 @@ import torch
 
 from workbench import shipped
 from workbench.errors import InputError
+from workbench.memory.caching import reserved_by
 from workbench.memory.sizes import format_size
 from workbench.tables import Table, Tabular
 from workbench.vae.calibration import Curve, conv_library, own_file, read_curves
@@ -56,7 +57,7 @@ def estimate(
     if (library := conv_library() if conv is None else str(conv).lower()) not in ("cudnn", "miopen"):
         raise InputError(f'conv is {conv!r}; choose "cudnn" or "miopen".')
     pixels, way = int(height) * int(width), "encode" if encode else "decode"
-    published = _published()[library][family][way]
+    published, unit = _published()[library][family][way], pixels * dtype.itemsize * breadth
 
     own = [curve for curve in read_curves(own_file()) if curve.card == _card(vae)]
     curves = [c for c in (*own, *_shipped()) if (c.conv, c.family, c.encode) == (library, family, bool(encode))]
@@ -64,6 +65,10 @@ def estimate(
         curve = min(curves, key=lambda curve: (curve.itemsize != dtype.itemsize, curve not in own))
         sizes, *columns = zip(*curve.points, strict=True)
         allocated, expected = (float(np.interp(pixels, sizes, column)) for column in columns)
+        if curve.requests:
+            nearest = min(curve.requests, key=lambda other: max(other / pixels, pixels / other))
+            reserved = reserved_by(curve.requests[nearest], unit / (nearest * curve.itemsize))
+            expected = max(allocated, reserved / unit)
         source = f"From peaks {'calibrated here' if curve in own else 'recorded'} on {curve.card}, torch {curve.torch}."
     else:
         sides, peaks = zip(*published["expected"], strict=True)
@@ -73,7 +78,6 @@ def estimate(
         )
     if breadth != 1:
         source += f" Scaled by {breadth:.3g} for this VAE's width, which is rough."
-    unit = pixels * dtype.itemsize * breadth
     reservation = max(published["reservation"], expected)
     return Estimate(int(allocated * unit), int(expected * unit), int(reservation * unit), source)
 
@@ -90,6 +94,5 @@ def _published() -> Any:
     return json.loads((shipped.DATA / "published" / "vae_memory.json").read_bytes())
 
 
-@cache
 def _shipped() -> list[Curve]:
     return read_curves(shipped.DATA / "calibrations" / "h100.json")

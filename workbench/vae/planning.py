@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from jit_kernels.families.group_norm.plan import most_parts
 from workbench.attention.call import describe
 from workbench.attention.costs import tile_bytes
 from workbench.attention.tiling import LEAST_SIDE
@@ -30,6 +31,8 @@ LEAST_ROWS = 8
 LARGEST_STRIP = 2**30
 """Bytes. Convolution libraries slow down or fail near 2³¹ elements."""
 MOST_FOR_ATTENTION = 2**29
+UNPOOLED_STRIPS = 8
+"""Whose statistics may wait to be pooled together. Pooling each at once would cost a launch."""
 _STEP_SECONDS, _FLOPS = 2e-4, 4e14  # of Python, and of a fast card; only their ratio matters, to rank the plans
 _MIB = 2**20
 
@@ -205,10 +208,16 @@ def _priced(job: Job, shapes: list[Shape], start: int, stop: int, cut: Cut, stor
         behind = cut[source.height] + max(0, span - rows * source.height // shapes[stop].height)
         held = max(held, shapes[stop].height * shapes[stop].row * size) + min(held, behind * source.row * size)
     # Converted weights, with a second copy of one on the way; statistics; and the allocator's rounding.
-    small = weights + weights // (stop - start) + (strips * 3 + len(job.steps)) * 2048 + working // 50
+    small = weights + weights // (stop - start) + (UNPOOLED_STRIPS * 3 + len(job.steps)) * 2048 + working // 50
+    small += job.fused * 2 * min(strips, UNPOOLED_STRIPS + 1) * _partials_bytes(job, shapes, stop, rows)
     small += 0 if job.device == "cpu" else min(8 * _MIB, held + working) + held // 100
     seconds = strips * max((stop - start) * _STEP_SECONDS, flops / _FLOPS)
     return Pass(start, stop, rows, strips, stores, job.result_bytes + held + working + small, seconds)
+
+
+def _partials_bytes(job: Job, shapes: list[Shape], state: int, rows: int) -> int:
+    """Of a strip: three floats for each group, from each block of the kernel that measures it."""
+    return 12 * groups_for(job.steps, state) * most_parts(rows * shapes[state].width * shapes[state].channels)
 
 
 def _convolution_bytes(job: Job, step: Convolution, before: Shape, after: Shape, needed: int, span: int) -> int:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from dataclasses import replace
 from types import MethodType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
 
@@ -29,6 +29,14 @@ _PARTS = {  # the children that each kind of container runs, in order
 }
 
 
+Layers = dict[str, Any]
+
+
+class Reading(NamedTuple):
+    steps: tuple[Step, ...]
+    layers: Layers
+
+
 def class_of(vae: Any) -> str:
     name = type(vae).__name__
     if name not in IMAGE_VAES + VIDEO_VAES or not type(vae).__module__.startswith(_LIBRARIES):
@@ -37,18 +45,30 @@ def class_of(vae: Any) -> str:
 
 
 def steps_of(vae: Any, *, encode: bool) -> tuple[Step, ...]:
+    return read(vae, encode=encode).steps
+
+
+def read(vae: Any, *, encode: bool) -> Reading:
     if class_of(vae) == "AutoencoderKLWan" and (vae.config.is_residual or vae.config.patch_size not in (None, 1)):
         raise InputError("this AutoencoderKLWan has Wan 2.2's residual blocks or patches, which are not supported.")
     reader, names = _Reader(vae), ("encoder", "quant_conv") if encode else ("post_quant_conv", "decoder")
     for name, layer in reader.layers.items():
-        if name.partition(".")[0] in names and _hooked(layer):
+        if (group := group_of(layer)) and group.offload_to_disk_path:
+            raise InputError("the VAE is offloaded to disk in groups, where only its own hooks can read it.")
+        if name.startswith(names) and _hooked(layer):
             raise InputError(f"the VAE's {name} has a hook, which would be skipped. Remove it, or call the VAE itself.")
-    return tuple(step for name in names for step in reader.steps(name))
+    return Reading(tuple(step for name in names for step in reader.steps(name)), reader.layers)
 
 
-def layers_of(vae: nn.Module) -> dict[str, Any]:
+def layers_of(vae: nn.Module) -> Layers:
     """By name. A layer that is used twice has both, and one that torch.compile wraps stands for its wrapper."""
     return {name.replace("._orig_mod", ""): layer for name, layer in vae.named_modules(remove_duplicate=False)}
+
+
+def group_of(layer: nn.Module) -> Any:
+    """Under diffusers' group offloading."""
+    registry = vars(layer).get("_diffusers_hook")
+    return getattr(registry and registry.get_hook("group_offloading"), "group", None)
 
 
 def _hooked(layer: nn.Module) -> bool:
@@ -68,7 +88,7 @@ def input_channels(vae: Any, steps: tuple[Step, ...]) -> int:
 
 class _Reader:
     def __init__(self, vae: nn.Module) -> None:
-        self.layers: dict[str, Any] = layers_of(vae)
+        self.layers = layers_of(vae)
 
     def steps(self, name: str) -> Iterator[Step]:
         if name not in self.layers:  # as with a VAE that has no quant_conv, or a block with no upsampler

@@ -1,7 +1,9 @@
 """Some rows of one step's result. A map is `(1, C, H, W)` and channels-last, so any run of its rows is dense."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from jit_kernels.toolchain.interface import Toolchain
 from workbench.attention import chunked_sdpa
 from workbench.attention.call import describe
 from workbench.attention.ops import tiled
+from workbench.vae.planning import UNPOOLED_STRIPS
 from workbench.vae.steps import Attention, Convolution, Norm, Shape
 from workbench.vae.weights import Weights
 
@@ -28,10 +31,12 @@ class State(NamedTuple):
 
 
 def within(pieces: Pieces, first: int, stop: int) -> Iterator[tuple[int, Tensor]]:
-    for top, piece in pieces:
-        start, end = max(top, first), min(top + piece.shape[2], stop)
+    for top, piece in pieces[max(0, bisect_right(pieces, first, key=itemgetter(0)) - 1) :]:
+        if top >= stop:
+            return
+        start, end = max(top, first), min(top + (rows := piece.shape[2]), stop)
         if start < end:
-            yield start, piece if end - start == piece.shape[2] else piece.narrow(2, start - top, end - start)
+            yield start, piece if end - start == rows else piece.narrow(2, start - top, end - start)
 
 
 @dataclass
@@ -89,8 +94,12 @@ class Strips:
         return y
 
     def pool(self, norm: Norm) -> None:
-        self.moments[norm.layer] = launch.pool(self.toolchain, torch.stack(self.partials, 2))
+        self.moments[norm.layer] = self._pooled()
+
+    def _pooled(self) -> Tensor:
+        parts = self.partials[0] if len(self.partials) == 1 else torch.cat(self.partials, 2)
         self.partials.clear()
+        return launch.pool(self.toolchain, parts)
 
     def _prepared(self, step: Convolution, before: Shape, pieces: Pieces, first: int, stop: int) -> Tensor:
         """The convolution's input: normed and resampled, with its halo, and with zeros above and below the image."""
@@ -127,6 +136,8 @@ class Strips:
             part = y if residual is None or residual.shape == y.shape else y.narrow(2, row - first, residual.shape[2])
             if (moments := launch.finish(self.toolchain, part, bias, residual, groups)) is not None:
                 self.partials.append(moments)
+                if len(self.partials) > UNPOOLED_STRIPS:
+                    self.partials.append(self._pooled()[:, :, None])
 
     def _tokens(self, norm: Norm, piece: Tensor) -> Tensor:
         self._normalise(norm, piece, normed := self._new(*piece.shape[1:]), silu=False)

@@ -6,45 +6,34 @@ import torch
 from torch import Tensor
 
 from workbench.errors import InputError
-from workbench.vae.reading import layers_of
+from workbench.vae.reading import Layers, group_of, layers_of
 
 __all__: list[str] = []
 
 
-def ready_device(vae: Any) -> torch.device:
+def ready_device(vae: Any, layers: Layers | None = None) -> torch.device:
     """Runs the VAE's offload hook, as its own `decode` would: that loads it, and evicts the model before it."""
     if hook := getattr(vae, "_hf_hook", None):
         hook.pre_forward(vae)
-    refuse_unreadable(vae)
-    if (device := computing_device(vae)).type == "meta":
+    if (device := computing_device(vae, layers)).type == "meta":
         raise InputError("the VAE's weights are on the meta device, so it has none to compute with.")
     return device
 
 
-def computing_device(vae: Any) -> torch.device:
+def computing_device(vae: Any, layers: Layers | None = None) -> torch.device:
     """Under offloading, that is not where its weights are."""
-    for layer in vae.modules():
-        hook, group = vars(layer).get("_hf_hook"), _group_of(layer)
+    for layer in (layers_of(vae) if layers is None else layers).values():
+        hook, group = vars(layer).get("_hf_hook"), group_of(layer)
         if (device := group.onload_device if group else getattr(hook, "execution_device", None)) is not None:
             return torch.empty(0, device=device).device
     return torch.device(next(vae.parameters()).device)
 
 
-def refuse_unreadable(vae: Any) -> None:
-    if any((group := _group_of(layer)) and group.offload_to_disk_path for layer in vae.modules()):
-        raise InputError("the VAE is offloaded to disk in groups, where only its own hooks can read it.")
-
-
-def _group_of(layer: Any) -> Any:
-    registry = vars(layer).get("_diffusers_hook")
-    return getattr(registry and registry.get_hook("group_offloading"), "group", None)
-
-
 class Weights:
     """Keeps what it has converted until `clear`."""
 
-    def __init__(self, vae: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self._layers, self._device, self._dtype = layers_of(vae), device, dtype
+    def __init__(self, layers: Layers, device: torch.device, dtype: torch.dtype) -> None:
+        self._layers, self._device, self._dtype = layers, device, dtype
         self._kept: dict[str, tuple[Tensor, Tensor]] = {}
 
     def of(self, layer: str) -> tuple[Tensor, Tensor]:

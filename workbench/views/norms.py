@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 
 from workbench.adaln_rope.errors import BINS, WIDEST, Errors
 from workbench.measure import Benchmark, default_device
+from workbench.measure.tensors import DTYPES
 from workbench.suites.adaln import AdaLN
 from workbench.suites.case import Case
-from workbench.suites.peers import DTYPES
 from workbench.suites.rope import Rope
 from workbench.views.canvas import INK, OURS, PEERS, Picture, picture
 from workbench.views.explorer import explorer

@@ -22,15 +22,18 @@ def measure(toolchain: Toolchain | None, x: Tensor, groups: int) -> Tensor:
 
 
 def finish(toolchain: Toolchain | None, x: Tensor, bias: Tensor, residual: Tensor | None, groups: int) -> Tensor | None:
-    """Adds a bias and a residual to a convolution's result in place; and unless `groups` is 0, measures that."""
+    """Adds a bias and a residual to a convolution's result in place.
+
+    Unless `groups` is 0 it measures that too, and returns parts for `pool`.
+    """
     other = None if residual is None else facts(residual)
     found = toolchain and plan("measure", groups, 0.0, False, facts(x), other, None, facts(bias))
     if not (toolchain and found and found.by_pixel):
         reference.finish(x, bias, residual)
-        return measure(toolchain, x, groups) if groups else None
+        return measure(toolchain, x, groups)[:, :, None] if groups else None
     partials = x.new_empty(x.shape[0], groups or 1, found.parts, 3, dtype=torch.float32)
     found.launch(toolchain, x.device, x, bias, x if residual is None else residual, partials)
-    return pool(toolchain, partials) if groups else None
+    return partials if groups else None
 
 
 def pool(toolchain: Toolchain | None, parts: Tensor) -> Tensor:

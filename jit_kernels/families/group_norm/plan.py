@@ -84,6 +84,12 @@ def plan(way: str, groups: int, eps: float, silu: bool, x_facts: Facts, *optiona
     )
 
 
+def most_parts(elements: int) -> int:
+    """A bound on `Plan.parts` for a channels-last image."""
+    turns = ceil_div(elements, PACK * THREADS * IN_FLIGHT // 2)  # at least half of a block's threads are used
+    return max(min(turns, 2 * ENOUGH_BLOCKS), ceil_div(turns, TURNS["measure"]))
+
+
 @lru_cache(maxsize=1024)
 def plan_pool(groups: int, parts: int) -> Prepared:
     return Prepared(FAMILY.kernels["pool"][groups, min(ceil_div(parts, LANES) * LANES, THREADS)], parts)

@@ -65,7 +65,8 @@ class TestOnEveryBackend:
         x, residual = (LAYOUTS["channels last"](randn(1, channels, 7, 9, device=backend)) for _ in range(2))
         bias = randn(channels, device=backend)
         expected = exact(x) + exact(bias)[:, None, None] + exact(residual)
-        moments = launch.finish(plan.FAMILY.toolchain(backends.chosen(), x.device), x, bias, residual, 3)
+        toolchain = plan.FAMILY.toolchain(backends.chosen(), x.device)
+        moments = launch.pool(toolchain, launch.finish(toolchain, x, bias, residual, 3))
         assert_close(x, expected)
         assert_close(moments[..., 2], exact(x).reshape(1, 3, -1).var(-1, correction=0) * channels * 21)
 

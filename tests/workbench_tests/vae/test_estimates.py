@@ -147,3 +147,10 @@ def test_a_model_may_be_a_pipelines_folder(tmp_path):
     assert type(load(str(tmp_path))).__name__ == "AutoencoderKLQwenImage"
     with pytest.raises(InputError, match="no folder or hub name"):
         load(str(tmp_path / "kept"))
+
+
+@pytest.mark.parametrize(("height", "width", "mebibytes"), [(1024, 1024, 2120), (1216, 832, 1738)])
+def test_a_size_whose_rounding_lets_blocks_be_reused_needs_less(height, width, mebibytes):
+    """Recorded on an H100. The second has 96% of the pixels."""
+    found = wb.vae.estimate("flux", height, width, dtype=BF16, conv="cudnn", encode=True)
+    assert found.expected / 2**20 == pytest.approx(mebibytes, 0.01)

@@ -10,32 +10,32 @@ from torch import Tensor
 from workbench.errors import InputError
 from workbench.patches.swap import Swap
 from workbench.vae.coding import transform
-from workbench.vae.reading import steps_of
-from workbench.vae.weights import refuse_unreadable
+from workbench.vae.reading import read
 
 __all__: list[str] = []
 
 
-def _obstacle(vae: Any, ways: tuple[bool, ...] = (False, True)) -> str | None:
+def _obstacle(vae: Any) -> str | None:
     try:
-        for encode in ways:
-            steps_of(vae, encode=encode)
-        refuse_unreadable(vae)
+        for encode in (False, True):
+            read(vae, encode=encode)
     except InputError as error:
         return str(error)
     return None
 
 
-def _takes(vae: Any, given: Tensor, *, encode: bool) -> bool:
-    """Gradients, videos, autocast and torch.compile are for diffusers' own code."""
-    learning = given.requires_grad or any(weight.requires_grad for weight in vae.parameters())
-    if (
-        torch.compiler.is_compiling()
-        or (learning and torch.is_grad_enabled())
-        or (given.ndim == 5 and given.shape[2] > 1)
-    ):
-        return False
-    return not torch.is_autocast_enabled(given.device.type) and _obstacle(vae, (encode,)) is None
+def _ours(vae: Any, given: Tensor, *, encode: bool) -> Tensor | None:
+    """None for gradients, videos, autocast, torch.compile and changed layers, which are for diffusers' own code."""
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled(given.device.type):
+        return None
+    learning = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (given, *vae.parameters()))
+    if learning or (given.ndim == 5 and given.shape[2] > 1):
+        return None
+    try:
+        reading = read(vae, encode=encode)
+    except InputError:
+        return None
+    return transform(vae, reading, given, None, encode=encode, upcast=False)  # a pipeline sees to upcasting
 
 
 def _stock(vae: Any) -> Any:
@@ -43,16 +43,14 @@ def _stock(vae: Any) -> Any:
 
 
 def _decode(vae: Any, z: Tensor, return_dict: bool = True) -> Any:
-    if not _takes(vae, z, encode=False):
+    if (sample := _ours(vae, z, encode=False)) is None:
         return _stock(vae)._decode(vae, z, return_dict)
-    sample = transform(vae, z, None, encode=False, upcast=False)  # a pipeline that wants float32 has seen to it
     return DecoderOutput(sample=sample) if return_dict else (sample,)
 
 
 def _encode(vae: Any, x: Tensor) -> Any:
-    if not _takes(vae, x, encode=True):
-        return _stock(vae)._encode(vae, x)
-    return transform(vae, x, None, encode=True, upcast=False)
+    moments = _ours(vae, x, encode=True)
+    return _stock(vae)._encode(vae, x) if moments is None else moments
 
 
 class AutoencoderKL(autoencoders.AutoencoderKL):
