@@ -1,7 +1,7 @@
 """Carry a figure from a notebook to its results, as an output that no front end draws."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from IPython.core.getipython import get_ipython
 from pydantic import ConfigDict, TypeAdapter
@@ -42,6 +42,6 @@ def panels(topic: str, name: str, measured: Sequence[Any]) -> dict[str, Sequence
     record(name, measured)
     found = {f"measured here, on {measured[0].device}": measured}
     if default_device().type == "cpu":
-        shipped = recorded(topic)
-        found[shipped.provenance] = shipped.figure(name, list[type(measured[0])])  # type: ignore[misc]
+        shipped, kind = recorded(topic), cast(Any, list)[type(measured[0])]
+        found[shipped.provenance] = shipped.figure(name, kind)
     return found

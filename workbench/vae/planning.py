@@ -25,7 +25,7 @@ from workbench.vae.steps import Attention, Convolution, Shape, Step, shapes_thro
 __all__: list[str] = []
 
 Cut = dict[int, int]
-"""Rows of a strip, by the map's height. Maps of one size share it, so that a residual's strips line up."""
+"""Rows of a strip, by the state at which a pass ends."""
 
 LEAST_ROWS = 8
 LARGEST_STRIP = 2**30
@@ -123,7 +123,8 @@ def _candidates(job: Job) -> Iterator[tuple[int, Cut]]:
     cuts: list[Cut] = []
     strip = float(min(LARGEST_STRIP, max(height * row for height, row in widest.items())))
     while not cuts or any(rows > LEAST_ROWS for rows in cuts[-1].values()):
-        cut = {height: _even(height, max(LEAST_ROWS, int(strip // row))) for height, row in widest.items()}
+        by_height = {height: _even(height, max(LEAST_ROWS, int(strip // row))) for height, row in widest.items()}
+        cut = {stop: by_height[shapes[stop].height] for stop in _stops(job.steps)}
         cuts += [cut] if cut not in cuts else []
         strip *= 0.7
     sizes = {shapes[stop].height * shapes[stop].row for stop in _stops(job.steps)}
@@ -131,13 +132,21 @@ def _candidates(job: Job) -> Iterator[tuple[int, Cut]]:
 
 
 def _widened(job: Job, most: int, cut: Cut, budget: int) -> Cut:
-    """Each size of map gets the fewest strips that fit. The smaller ones leave more room."""
-    for height, row in sorted(_widest_rows(job).items(), reverse=True):
-        wider = sorted({_even(height, rows) for rows in range(cut[height], min(height, LARGEST_STRIP // row) + 1)})
+    """Each pass gets the fewest strips that fit, the last first. Those of a residual block stay in line."""
+    shapes, widest = shapes_through(job.steps, job.shape), _widest_rows(job)
+    for stop in reversed([*cut]):
+        if shapes[stop].skip_channels and stop + 1 in cut:
+            continue
+        together = (stop - 1, stop) if shapes[stop - 1].skip_channels and stop - 1 in cut else (stop,)
+        height = shapes[stop].height
+        most_rows = min(height, LARGEST_STRIP // widest[height])
+        wider = sorted({_even(height, rows) for rows in range(cut[stop], most_rows + 1)})
         while len(wider) > 1:
             middle = len(wider) // 2
-            fits = _peak(_passes(job, most, cut | {height: wider[middle]})) <= budget
-            cut, wider = (cut | {height: wider[middle]}, wider[middle:]) if fits else (cut, wider[:middle])
+            trial = cut | dict.fromkeys(together, wider[middle])
+            cut, wider = (
+                (trial, wider[middle:]) if _peak(_passes(job, most, trial)) <= budget else (cut, wider[:middle])
+            )
     return cut
 
 
@@ -151,7 +160,7 @@ def _widest_rows(job: Job) -> dict[int, int]:
 
 def _passes(job: Job, most: int, cut: Cut) -> tuple[Pass, ...]:
     shapes, passes, start = shapes_through(job.steps, job.shape), [], 0
-    for stop in _stops(job.steps):
+    for stop in cut:
         fits = shapes[stop].height * shapes[stop].row <= most
         stores = stop < len(job.steps) and (fits or _beside_attention(job.steps, stop))
         passes.append(_priced(job, shapes, start, stop, cut, stores))
@@ -180,7 +189,7 @@ def groups_for(steps: tuple[Step, ...], state: int) -> int:
 
 
 def _priced(job: Job, shapes: list[Shape], start: int, stop: int, cut: Cut, stores: bool) -> Pass:
-    size, rows = job.dtype.itemsize, cut[shapes[stop].height]
+    size, rows = job.dtype.itemsize, cut[stop]
     strips, span = -(-shapes[stop].height // rows), rows
     working = weights = flops = 0
     for index in reversed(range(start, stop)):
@@ -205,7 +214,8 @@ def _priced(job: Job, shapes: list[Shape], start: int, stop: int, cut: Cut, stor
     source = shapes[start]
     held = source.height * source.row * size if start else 0
     if stores and strips > 1:  # the input goes a whole strip at a time, and not before its last row has been a halo
-        behind = cut[source.height] + max(0, span - rows * source.height // shapes[stop].height)
+        piece = max(cut.get(start, 0), cut.get(start - 1, 0) if source.skip_channels else 0)  # a skip is a view
+        behind = piece + max(0, span - rows * source.height // shapes[stop].height)
         held = max(held, shapes[stop].height * shapes[stop].row * size) + min(held, behind * source.row * size)
     # Converted weights, with a second copy of one on the way; statistics; and the allocator's rounding.
     small = weights + weights // (stop - start) + (UNPOOLED_STRIPS * 3 + len(job.steps)) * 2048 + working // 50
