@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import platformdirs
 import torch
 from filelock import FileLock
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from workbench.errors import InputError
 from workbench.memory import caching
@@ -23,7 +23,10 @@ from workbench.vae.weights import ready_device
 __all__: list[str] = []
 
 SIDES = (512, 1024, 1536, 2048)
-_MOST_BYTES = 2**24
+_MOST_BYTES, _MOST_EVENTS = 2**24, 2000
+_Pixels = Annotated[int, Field(gt=0, le=2**32)]
+_Peak = Annotated[float, Field(gt=0, le=1e9)]
+_Event = Annotated[int, Field(gt=-(2**62), lt=2**62)]
 
 
 class Curve(BaseModel, frozen=True):
@@ -34,10 +37,10 @@ class Curve(BaseModel, frozen=True):
     torch: str
     family: str
     encode: bool
-    itemsize: PositiveInt
-    points: list[tuple[PositiveInt, PositiveFloat, PositiveFloat]] = Field(min_length=1)
+    itemsize: int = Field(gt=0, le=16)
+    points: list[tuple[_Pixels, _Peak, _Peak]] = Field(min_length=1)
     """Pixels, then `allocated` and `expected`."""
-    requests: dict[PositiveInt, list[Annotated[int, Field(gt=-(2**62), lt=2**62)]]] = {}
+    requests: dict[_Pixels, Annotated[list[_Event], Field(max_length=_MOST_EVENTS)]] = {}
     """By pixels: what the allocator was asked, as `caching.reserved_by` takes it. Only where that explains the peak."""
 
     @property
@@ -154,7 +157,7 @@ def calibrate(vae: Any, sides: Iterable[int] = SIDES) -> Path:
             for side in sorted(set(sides)):
                 with _recorded_requests(device) as events:
                     peaks = stock_peaks(vae, side, side, encode=encode)
-                if abs(caching.reserved_by(events) - peaks[1]) < 0.05 * peaks[1]:  # not so with expandable segments
+                if len(events) <= _MOST_EVENTS and abs(caching.reserved_by(events) - peaks[1]) < 0.05 * peaks[1]:
                     requests[side**2] = [int(event / breadth) if event > 0 else event for event in events]
                 allocated, expected = (peak / (side**2 * itemsize * breadth) for peak in peaks)
                 points.append((side**2, round(allocated, 1), round(max(allocated, expected), 1)))

@@ -71,6 +71,16 @@ def test_a_spoiled_calibration_is_named_and_kept(own_file, text):
     assert own_file.read_text() == text
 
 
+@pytest.mark.parametrize(
+    "spoiled", [{"points": [[100, 1e308, 1]]}, {"points": [[10**400, 1, 1]]}, {"requests": {"100": [2**25] * 5000}}]
+)
+def test_absurd_figures_in_a_calibration_are_refused(own_file, spoiled):
+    curve = json.loads((shipped.DATA / "calibrations" / "h100.json").read_bytes())["curves"][0]
+    own_file.write_text(json.dumps({"version": 1, "curves": [curve | spoiled]}))
+    with pytest.raises(InputError, match=f"curves.0.{next(iter(spoiled))}"):
+        wb.vae.estimate("sd", 64, 64, dtype=BF16)
+
+
 def test_calibrating_needs_a_card():
     with pytest.raises(InputError, match="on a CUDA or ROCm card"):
         wb.vae.calibrate(build("sdxl"))
