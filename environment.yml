@@ -18,4 +18,4 @@ dependencies:
   - pydantic>=2.7
   - pip
   - pip:
-      - --editable .[diffusers]
+      - --editable .[diffusers,transformers]

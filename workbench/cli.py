@@ -124,6 +124,46 @@ def bench(families: tuple[str, ...], as_json: bool) -> None:
             click.echo(f"{benchmark}\n")
 
 
+@main.command()
+@click.argument("file")
+@click.option("--card", help="Whose roofs to use, such as h100; or here, to measure them.  [default: the file's]")
+@click.option("--by", default="op", show_default=True, help="A row for each op, module or shape.")
+@click.option("--without", multiple=True, metavar="RULE", help="Turn a rule off, to see what it saves.")
+@click.option("--top", default=20, show_default=True, help="Rows to print.")
+@click.option("--plot", metavar="PNG", help="Draw the roofline into this file.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV in place of tables.")
+@_json_option
+def roofline(
+    file: str,
+    card: str | None,
+    by: str,
+    without: tuple[str, ...],
+    top: int,
+    plot: str | None,
+    as_csv: bool,
+    as_json: bool,
+) -> None:
+    """Show which ops are bound by memory, and how far each is from the card's limit.
+
+    FILE is a PyTorch profiler trace, a llama.cpp roofline report, or facts saved by wb.traffic.
+    """
+    from workbench import traffic
+
+    if as_csv and as_json:
+        raise InputError("choose one of --csv and --json.")
+    found = traffic.read(file).by(by).without(*without).top(top)
+    found = found.against(card) if card else found
+    if plot:
+        from workbench.traces.document import printable
+        from workbench.views.rooflines import roofline
+
+        roofline({printable(Path(file).name): found.summary()}).save(plot)
+    if as_csv:
+        click.echo(found.to_csv(), nl=False)
+    else:
+        click.echo(_json(**found.to_dict()) if as_json else f"{found}\n\n{found.fusions()}")
+
+
 @main.group()
 def plan() -> None:
     """Say whether something will fit a card, and how it should run. No GPU is needed."""

@@ -1,5 +1,10 @@
 """The two ways in which a command ends badly."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
 __all__ = ["CheckError", "InputError"]
 
 
@@ -9,3 +14,8 @@ class InputError(ValueError):
 
 class CheckError(AssertionError):
     """A result is wrong. The command line prints the message and exits with 1."""
+
+
+def first_problem(error: "ValidationError") -> str:
+    problem = error.errors()[0]
+    return ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))

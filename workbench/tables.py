@@ -44,3 +44,19 @@ class Tabular:
 
     def _repr_html_(self) -> str:
         return self.table().html()
+
+
+def format_time(microseconds: float) -> str:
+    scale, unit = (1e6, "s") if abs(microseconds) >= 1e6 else (1e3, "ms") if abs(microseconds) >= 1e3 else (1, "µs")
+    number = microseconds / scale
+    return f"{number:.{0 if abs(number) >= 100 else 1 if abs(number) >= 10 else 2}f} {unit}"
+
+
+def format_count(count: float) -> str:
+    """Such as "1.2 G", to be followed by a unit."""
+    power = min(5, (len(str(int(count))) - 1) // 3)
+    return f"{count / 1000**power:.3g} {' kMGTP'[power].strip()}" if count else "0"
+
+
+def shortened(name: str, most: int, *, keep_end: bool = False) -> str:
+    return name if len(name) <= most else f"…{name[1 - most :]}" if keep_end else f"{name[: most - 1]}…"

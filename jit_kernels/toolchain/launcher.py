@@ -14,6 +14,7 @@ from jit_kernels import backends
 from jit_kernels.errors import BackendError
 from jit_kernels.toolchain.interface import Function, Library, Recipe, Shape, Toolchain
 from jit_kernels.toolchain.recipes import canonical, recipe_for
+from jit_kernels.toolchain.sight import launch_in_sight
 
 __all__ = ["load"]
 
@@ -169,7 +170,7 @@ class Launch(NamedTuple):
         if 0 not in self.shape.grid:
             device = device or torch.empty(0, device=toolchain.device_type).device
             tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-            function.launch(self.shape, device, tensors, packed)
+            launch_in_sight(function, self.shape, device, tensors, packed, arguments)
 
 
 class Prepared:
@@ -191,4 +192,6 @@ class Prepared:
             checked = self._checked[toolchain, device] = function, addresses.pack, packed[addresses.size :]
         function, pack, constants = checked
         backends.note(toolchain.name)
-        function.launch(self.launch.shape, device, tensors, pack(*map(_address, tensors)) + constants)
+        launch_in_sight(
+            function, self.launch.shape, device, tensors, pack(*map(_address, tensors)) + constants, tensors
+        )

@@ -41,6 +41,11 @@ def default_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
+def usual_dtype() -> torch.dtype:
+    """For a model on that device."""
+    return torch.float32 if default_device().type == "cpu" else torch.bfloat16
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

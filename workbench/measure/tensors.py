@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -46,6 +47,20 @@ def bits(tensor: Tensor) -> Tensor:
     plain = tensor.detach().resolve_conj().resolve_neg()
     real = torch.view_as_real(plain) if plain.is_complex() else plain
     return real.view(_WORDS[real.itemsize])
+
+
+def byte_axes(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[tuple[int, int], ...]:
+    """A view's bytes as the fewest extents and strides, innermost first. Views of the same bytes give the same."""
+    axes = [(itemsize, 1)]
+    for stride, extent in sorted(zip(strides, shape, strict=True)):
+        if extent != 1 and (stride or not extent):
+            inner, step = axes[-1]
+            axes[-1:] = (
+                [(inner * extent, step)]
+                if inner * step == stride * itemsize
+                else [axes[-1], (extent, stride * itemsize)]
+            )
+    return tuple(axes)
 
 
 def touched_bytes(nest: Any) -> int:

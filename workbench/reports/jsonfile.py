@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
 from pydantic_core import from_json
 
 from workbench.errors import InputError
@@ -31,11 +30,6 @@ def read_object(path: Path, kind: str) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InputError(f"{path} is not {kind}: it holds JSON, but no object.")
     return document
-
-
-def first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    return ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
 
 
 def _diagnose(error: ValueError) -> str:

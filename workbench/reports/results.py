@@ -9,9 +9,9 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from workbench import shipped
-from workbench.errors import InputError
+from workbench.errors import InputError, first_problem
 from workbench.measure.machine import Machine
-from workbench.reports.jsonfile import first_problem, read_object
+from workbench.reports.jsonfile import read_object
 
 __all__: list[str] = []
 

@@ -13,7 +13,7 @@ import torch
 from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
-from workbench.errors import InputError
+from workbench.errors import InputError, first_problem
 from workbench.memory import caching
 from workbench.vae.models import family_of
 from workbench.vae.reading import VIDEO_VAES, class_of, input_channels, steps_of
@@ -65,8 +65,7 @@ def read_curves(path: Path) -> list[Curve]:
     except FileNotFoundError:
         return []
     except ValidationError as error:
-        first = error.errors()[0]
-        why = f"{'.'.join(map(str, first['loc']))}: {first['msg']}".lstrip(": ")
+        why = first_problem(error)
     except (OSError, UnicodeError) as error:
         why = str(error)
     raise InputError(f"{path} is no calibration of version 1 ({why}). Move it away, and calibrate again.")

@@ -3,6 +3,7 @@
 from workbench.views.attention import attention_explorer, budget_sweeps, differences, splits
 from workbench.views.benchmarks import ceiling_shares, time_and_memory
 from workbench.views.norms import beside_published, bytes_moved, error_spreads, ladder, norm_explorer, pairings
+from workbench.views.rooflines import counted_and_measured, predicted_and_measured, roofline, rule_explorer, rule_ladder
 from workbench.views.vaes import memory_against_time, side_by_side, tile_maps, tiling_explorer
 from workbench.views.windows import crops, fault_maps, photograph, window_explorer, window_map
 
@@ -12,6 +13,7 @@ __all__ = [
     "budget_sweeps",
     "bytes_moved",
     "ceiling_shares",
+    "counted_and_measured",
     "crops",
     "differences",
     "error_spreads",
@@ -21,6 +23,10 @@ __all__ = [
     "norm_explorer",
     "pairings",
     "photograph",
+    "predicted_and_measured",
+    "roofline",
+    "rule_explorer",
+    "rule_ladder",
     "side_by_side",
     "splits",
     "tile_maps",

@@ -1,14 +1,20 @@
 """Figures in the house style, drawn straight to PNG: no pyplot, no global state, no back end to choose."""
 
 import io
+import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import wraps
+from pathlib import Path
 from typing import Any, ParamSpec
 
 import matplotlib as mpl
 from matplotlib import ticker
 from matplotlib.figure import Figure
+
+from workbench.errors import InputError
+from workbench.files import write_whole
 
 __all__: list[str] = []
 
@@ -38,11 +44,17 @@ class Picture:
     def _repr_png_(self) -> bytes:
         return self.png
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if Path(path).suffix.lower() != ".png":
+            raise InputError(f"a picture is a PNG, so its name must end in .png, unlike {path}.")
+        write_whole(path, self.png)
+
 
 def picture(draw: Callable[P, Figure]) -> Callable[P, Picture]:
     @wraps(draw)
     def rendered(*args: P.args, **kwargs: P.kwargs) -> Picture:
-        with mpl.rc_context(_STYLE), io.BytesIO() as buffer:
+        with mpl.rc_context(_STYLE), io.BytesIO() as buffer, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
             figure = draw(*args, **kwargs)
             _plain_log_ticks(figure)
             figure.savefig(buffer, format="png", dpi=110)

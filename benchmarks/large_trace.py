@@ -1,0 +1,43 @@
+"""The time and memory that `workbench roofline` takes on made-up traces of 125, 250 and 500 MB."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import count
+from pathlib import Path
+
+KERNEL = "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>>(int)"
+
+
+def write(path: Path, size: int) -> None:
+    """Ops of 500 shapes on 8 streams, each with a launch and a kernel and none of the events that are skipped."""
+    with path.open("w") as file:
+        file.write('{"traceEvents": [\n{"ph": "M"}')
+        for n in count(1):
+            shapes = {"Input Dims": [[n % 500 + 1, 512]] * 2 + [[]], "Input type": ["float", "float", "Scalar"]}
+            for category, name, thread, start, given in (
+                ("cpu_op", "aten::add", 1, 0, {"External id": n, **shapes}),
+                ("cuda_runtime", "cudaLaunchKernel", 1, 5, {"correlation": n}),
+                ("kernel", KERNEL, n % 8, 9, {"correlation": n, "stream": n % 8}),
+            ):
+                event = {"ph": "X", "cat": category, "name": name, "pid": 0, "tid": thread, "ts": 20 * n + start}
+                file.write(",\n" + json.dumps(event | {"dur": 12.5, "args": given}))
+            if n % 1000 == 0 and file.tell() >= size:
+                break
+        file.write("\n]}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for megabytes in (125, 250, 500):
+            write(path := Path(folder) / "trace.json", megabytes * 10**6)
+            began = time.perf_counter()
+            command = [sys.executable, "-m", "workbench", "roofline", str(path), "--json"]
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+                kernels = json.load(process.stdout)["kernels"]
+                usage = os.wait4(process.pid, 0)[2]
+            took, peak = time.perf_counter() - began, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+            print(f"{megabytes} MB, {kernels} kernels: {took:.1f} s, {peak:.0f} MiB")

@@ -1,0 +1,102 @@
+import copy
+
+import pytest
+import timm
+import torch
+from torch.nn import functional
+
+import workbench as wb
+from workbench import rooflines
+from workbench.adaln_rope.blocks import flux_block, flux_inputs
+from workbench.rooflines.counters import TOLERANCE
+from workbench.traffic.facts import Operand, Step
+from workbench.traffic.rules import RULES, moved
+from workbench.vae.models import untrained
+
+SIZE = 64 * 64 * 4
+
+
+def advice(fn):
+    x = torch.empty(64, 64, device="meta")
+    return [(one.ops, one.saved_bytes) for one in wb.traffic.profile(fn, x).fusions().fusions]
+
+
+def test_a_chain_saves_a_write_and_a_read_for_each_link():
+    assert advice(lambda x: x.neg().T.exp().relu_()) == [(("neg", "exp", "relu_"), 4 * SIZE)]
+
+
+def test_a_result_that_is_needed_later_is_still_written():
+    assert advice(lambda x: (y := x.neg(), y.exp())) == [(("neg", "exp"), SIZE)]
+    assert advice(lambda x: (y := x.neg()).exp() @ y) == [(("neg", "exp"), SIZE)]
+
+
+def test_a_run_never_reaches_round_a_matrix_product():
+    assert advice(lambda x: (y := x.neg()) + y @ y) == []
+
+
+def test_unrelated_neighbours_are_no_run():
+    assert advice(lambda x: (x[:32].neg(), x[32:].exp())) == []
+
+
+def test_a_cache_that_a_group_updates_and_reads_is_still_read_and_written():
+    cache, new = Operand(1000, 1000, 1, 1), Operand(10, 10, 2, 2)
+    update = Step("set", (new, cache._replace(destination=True)), (cache._replace(selected=10, kept=True),))
+    assert moved([update, Step("attend", (cache,), (Operand(5, 5, 3, 3),))], RULES) == (1010, 15)
+
+
+def runs_by_function(found):
+    fusions = [one for one in found.fusions().fusions if one.function]
+    return {one.function: sum(other.runs for other in fusions if other.function == one.function) for one in fusions}
+
+
+def calls_after_patching(model, *inputs):
+    wb.patch(patched := copy.deepcopy(model))
+    rows = wb.traffic.profile(patched, *inputs).rows
+    return {row.name.replace("jit_kernels::", "jk."): row.calls for row in rows if "jit_kernels" in row.name}
+
+
+@torch.no_grad()
+def test_in_swin_it_finds_what_the_patch_replaces(device):
+    model = timm.create_model("swin_tiny_patch4_window7_224", depths=(2, 2), num_heads=(3, 6)).eval().to(device)
+    x = torch.rand(2, 3, 224, 224, device=device)
+    assert runs_by_function(wb.traffic.profile(model, x)) == calls_after_patching(model, x)
+
+
+@torch.no_grad()
+def test_in_flux_it_finds_what_the_patch_replaces():
+    block, (inputs, turns) = flux_block("Double", 2), flux_inputs(4, 8, 2)
+    expected = {"jk.adaln": 4, "jk.rms_rope": 2}
+    assert runs_by_function(wb.traffic.profile(block, *inputs(), turns)) == expected
+    assert calls_after_patching(block, *inputs(), turns) == expected
+
+
+@torch.no_grad()
+def test_in_a_vae_it_finds_every_norm_that_a_silu_follows():
+    with torch.device("meta"):
+        vae, latents = untrained("flux"), torch.empty(1, 16, 8, 8)
+    norms = sum(isinstance(layer, torch.nn.GroupNorm) for layer in vae.decoder.modules())
+    assert runs_by_function(wb.traffic.profile(vae.decode, latents)) == {"jk.group_norm": norms - 1}  # attention's
+
+
+@pytest.mark.parametrize(
+    ("fn", "function"),
+    [
+        (lambda x, w: functional.rms_norm(x, (8,)) * (1 + w) + w, "jk.rms_adaln"),
+        (lambda x, w: functional.layer_norm(x, (8,), w, w) * 2 + w, None),
+        (lambda x, w: functional.group_norm(x, 2).relu(), None),
+    ],
+)
+def test_it_names_a_kernel_only_for_what_that_computes(device, fn, function):
+    found = wb.traffic.profile(fn, torch.rand(2, 4, 8, device=device), torch.rand(8, device=device))
+    assert found.fusions().fusions[0].function == function
+
+
+def test_every_rule_saves_something_on_the_decode_step():
+    sizes = list(rooflines.rule_by_rule(rooflines.decode_step()).values())
+    assert sizes == sorted(set(sizes), reverse=True)
+
+
+def test_the_recorded_counters_explain_every_miss():
+    counts = rooflines.recorded_counters().counts
+    assert sum(one.kernels == 1 and abs(one.error) <= TOLERANCE for one in counts) >= 15
+    assert all(one.why for one in counts if abs(one.error) > TOLERANCE)

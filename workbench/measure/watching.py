@@ -1,0 +1,41 @@
+"""The base of the dispatch modes that see each op that really runs, and change nothing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__: list[str] = []
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def is_composite(op: Any) -> bool:
+    """Whether it only calls other ops."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and has(name, _COMPOSITE) and not (has(name, "CPU") or has(name, "CUDA"))
+
+
+class Watcher(TorchDispatchMode):
+    """Define `run`. Higher-order ops, such as flex attention, reach it too, and have no schema."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise torch.compile would quietly run eager code in place of its own."""
+        return True
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(kind is Tensor or issubclass(kind, FakeTensor) for kind in types):
+            return NotImplemented  # the subclass goes first, and we see what it does
+        if isinstance(func, torch._ops.OpOverload) and is_composite(func):  # as they arrive in inference mode
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
+        return self.run(func, args, kwargs or {})

@@ -1,0 +1,3 @@
+"""Readers of other programs' files. None imports torch."""
+
+__all__: list[str] = []

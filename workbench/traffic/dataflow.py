@@ -1,0 +1,53 @@
+"""Which launch reads whose result."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from workbench.traffic.facts import Launch, Step
+
+__all__: list[str] = []
+
+
+class Dataflow:
+    """Launches are known by their places. Views are left out, since a view has its base's storage."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.launches = [one for one in launches if not (one.steps and all(step.view for step in one.steps))]
+        self.producers: list[list[int]] = []
+        self.consumers: list[list[int]] = [[] for _ in self.launches]
+        writers: dict[int, list[int]] = defaultdict(list)
+        for place, launch in enumerate(self.launches):
+            sources = [one for step in launch.steps for one in step.sources if not one.destination]
+            read = launch.reads or [one.storage for one in sources]
+            self.producers.append(list(dict.fromkeys(writer for storage in read for writer in writers[storage])))
+            for producer in self.producers[-1]:
+                self.consumers[producer].append(place)
+            for storage in launch.writes:
+                writers[storage] = [place]
+            for result in () if launch.writes else (one for step in launch.steps for one in step.results):
+                # Parts of a tensor may be written in turn. Of a cache's many updates, the last few will do.
+                writers[result.storage] = [*writers[result.storage][-3:], place]
+
+    def op(self, place: int) -> str:
+        """Without torch's namespace."""
+        return self.launches[place].name.removeprefix("aten::")
+
+    def step(self, place: int) -> Step:
+        return self.launches[place].steps[0]
+
+    def fused(self, run: Sequence[int]) -> list[Step]:
+        """Their steps as one group, in which a result is kept if anything outside reads it."""
+        steps, members = [], set(run)
+        for place in run:
+            step, launch = self.step(place), self.launches[place]
+            if launch.writes and len(launch.reads) == len(step.sources):  # llama.cpp's own ids are cached by shape
+                sources = (
+                    one._replace(storage=storage, tensor=hash((storage, one.tensor)) or 1)
+                    for one, storage in zip(step.sources, launch.reads, strict=True)
+                )
+                results = tuple(one._replace(storage=launch.writes[0]) for one in step.results)
+                step = step._replace(sources=tuple(sources), results=results)
+            if not members.issuperset(self.consumers[place]):
+                step = step._replace(results=tuple(one._replace(kept=True) for one in step.results))
+            steps.append(step)
+        return steps

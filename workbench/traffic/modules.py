@@ -1,0 +1,60 @@
+"""In which `nn.Module` an op runs, in a backward too."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+__all__: list[str] = []
+
+
+class Modules:
+    def __init__(self) -> None:
+        self._names = WeakIdKeyDictionary()
+        self._stacks: dict[int, list[str]] = {}
+        self._owner = threading.get_ident()
+        self._history = [(-1, "")]
+        """From which of autograd's nodes on each module was the innermost."""
+
+    @contextmanager
+    def tracked(self) -> Iterator[None]:
+        hooks = nn.modules.module
+        with (
+            hooks.register_module_forward_pre_hook(self._enter),
+            hooks.register_module_forward_hook(self._leave, always_call=True),
+        ):
+            yield
+
+    def current(self) -> str:
+        if stack := self._stacks.get(threading.get_ident()):
+            return stack[-1]
+        if (node := torch._C._current_autograd_node()) is None or "AccumulateGrad" in node.name():
+            return ""
+        return self._history[bisect_right(self._history, node._sequence_nr(), key=itemgetter(0)) - 1][1]
+
+    def name(self, root: nn.Module) -> None:
+        for name, module in root.named_modules(prefix=type(root).__name__):
+            self._names.setdefault(module, name)
+
+    def _enter(self, module: nn.Module, _: Any) -> None:
+        if not torch.compiler.is_compiling():
+            if module not in self._names:
+                self.name(module)
+            self._stacks.setdefault(threading.get_ident(), []).append(self._names[module])
+            self._note()
+
+    def _leave(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and (stack := self._stacks.get(threading.get_ident())):
+            stack.pop()
+            self._note()
+
+    def _note(self) -> None:
+        if threading.get_ident() == self._owner:  # each thread numbers its own nodes
+            stack = self._stacks[self._owner]
+            self._history.append((torch.autograd._get_sequence_nr(), stack[-1] if stack else ""))

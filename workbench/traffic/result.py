@@ -1,0 +1,220 @@
+"""The result of `profile` and `read`."""
+
+import csv
+import io
+import os
+from dataclasses import asdict, astuple, dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import InputError
+from workbench.memory.sizes import format_size
+from workbench.tables import Table, Tabular, format_count, format_time, shortened
+from workbench.traffic import store
+from workbench.traffic.facts import Facts
+from workbench.traffic.fusion import Advice, advise
+from workbench.traffic.pricing import GROUPINGS, Row, rows_of
+from workbench.traffic.roofs import VECTOR, Roofs, roofs_called
+from workbench.traffic.rules import RULES, rules_called
+
+__all__: list[str] = []
+
+_ORIGINS = {
+    "live": "Bytes are counted from the tensors",
+    "llama.cpp": "Bytes are counted from llama.cpp's report",
+    "trace": "Bytes are estimates, from the sizes in the trace",
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    device: str
+    estimated: bool
+    roofs: Roofs | None
+    rows: tuple[Row, ...]
+
+
+@dataclass(frozen=True)
+class Traffic(Tabular):
+    """Totals are over the rows that could be priced; `priced_share` says how much of the time that is."""
+
+    facts: Facts = field(repr=False)
+    roofs: Roofs | None
+    rules: frozenset[str] = frozenset(RULES)
+    grouping: str = "op"
+    shown: int = 20
+
+    @cached_property
+    def rows(self) -> tuple[Row, ...]:
+        return rows_of(self.facts.launches, self.grouping, self.rules, self.roofs)
+
+    @property
+    def bytes_read(self) -> int:
+        return sum(row.bytes_read or 0 for row in self.rows)
+
+    @property
+    def bytes_written(self) -> int:
+        return sum(row.bytes_written or 0 for row in self.rows)
+
+    @property
+    def nbytes(self) -> int:
+        return self.bytes_read + self.bytes_written
+
+    @property
+    def naive_bytes(self) -> int:
+        return sum(row.naive_bytes or 0 for row in self.rows)
+
+    @property
+    def flops(self) -> int:
+        return sum(one.calls * (step.flops or 0) for one in self.facts.launches for step in one.steps)
+
+    @property
+    def time_us(self) -> float | None:
+        times = [row.time_us for row in self.rows if row.time_us is not None]
+        return sum(times) if times else None
+
+    @property
+    def priced_share(self) -> float | None:
+        priced = sum(row.time_us or 0 for row in self.rows if row.nbytes is not None)
+        return priced / self.time_us if self.time_us else None
+
+    @property
+    def compute_roofs(self) -> dict[str, float]:
+        """FLOP/s in the number types that occur."""
+        used = {VECTOR, *(step.matrix for launch in self.facts.launches for step in launch.steps)}
+        return {name: rate for name, rate in self.roofs.flops.items() if name in used} if self.roofs else {}
+
+    def by(self, grouping: str) -> "Traffic":
+        """With a row for each "op", "module" or "shape"."""
+        if grouping not in GROUPINGS:
+            raise InputError(f"cannot group by {grouping!r}; choose one of {', '.join(GROUPINGS)}.")
+        return replace(self, grouping=grouping)
+
+    def without(self, *rules: str) -> "Traffic":
+        return replace(self, rules=self.rules - rules_called(rules))
+
+    def against(self, card: str) -> "Traffic":
+        """With the roofs of a named card, such as "h100", or with "here" those measured on this machine."""
+        return replace(self, roofs=roofs_called(card))
+
+    def top(self, count: int) -> "Traffic":
+        """Prints so many rows."""
+        return replace(self, shown=max(0, count))
+
+    def summary(self) -> "Summary":
+        """What a plot needs, and a report can record."""
+        roofs = self.roofs and replace(self.roofs, flops=self.compute_roofs)
+        return Summary(self.facts.device or "no device", self.facts.origin == "trace", roofs, self.rows)
+
+    def fusions(self) -> Advice:
+        return advise(self.facts, self.rules, self.roofs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """The facts, for `read` or `workbench roofline`."""
+        store.save(self.facts, Path(path))
+
+    def to_csv(self) -> str:
+        """Unknown figures are empty. A name that a spreadsheet would run gets an apostrophe before it."""
+        with io.StringIO() as text:
+            rows = ((_inert(row.name), *astuple(row)[1:]) for row in self.rows)
+            csv.writer(text, lineterminator="\n").writerows([[one.name for one in fields(Row)], *rows])
+            return text.getvalue()
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `workbench roofline --json` prints it."""
+        activity = self.facts.activity
+        untimed: dict[str, Any] = {
+            "kernels": None,
+            "streams": None,
+            "kernel_time_us": None,
+            "busy_time_us": None,
+            "copies": [],
+        }
+        known = any(row.nbytes is not None for row in self.rows)
+        totals = ("bytes_read", "bytes_written", "naive_bytes", "flops")
+        return {
+            "origin": self.facts.origin,
+            "device": self.facts.device,
+            "estimated": self.facts.origin == "trace",
+            **(asdict(activity) if activity else untimed),
+            **{name: getattr(self, name) if known else None for name in totals},
+            "priced_share": self.priced_share,
+            "rules": [rule for rule in RULES if rule in self.rules],
+            "roofs": self.roofs and asdict(self.roofs),
+            "rows": list(map(asdict, self.rows)),
+            "fusions": list(map(asdict, self.fusions().fusions)),
+        }
+
+    def table(self) -> Table:
+        priced = [row for row in self.rows if row.nbytes]
+        unknown = [row for row in self.rows if row.nbytes is None]
+        listed = priced[: self.shown] + unknown[: max(min(5, self.shown), self.shown - len(priced))]
+        headers = [
+            self.grouping,
+            "calls",
+            "time",
+            "read",
+            "written",
+            "FLOPs",
+            "bound",
+            "at the roof",
+            "% of roof",
+            "lost",
+        ]
+        cells = list(map(self._cells, listed))
+        used = [place for place in range(len(headers)) if any(row[place] for row in cells)]
+        hidden = len(priced) + len(unknown) - len(listed)
+        return Table(
+            f"Memory traffic by {self.grouping}" + (f", on {self.facts.device}" if self.facts.device else ""),
+            [headers[place] for place in used],
+            [[row[place] for place in used] for row in cells],
+            [f"And {hidden} smaller rows."] * bool(hidden) + self._notes(bool(priced), len(unknown)),
+        )
+
+    def _cells(self, row: Row) -> list[str]:
+        return [
+            shortened(row.name, 60, keep_end=self.grouping == "module"),
+            str(row.calls),
+            "" if row.time_us is None else format_time(row.time_us),
+            *("unknown" if size is None else format_size(size) for size in (row.bytes_read, row.bytes_written)),
+            "unknown" if row.flops is None else format_count(row.flops),
+            row.bound or "",
+            "" if row.floor_us is None else format_time(row.floor_us),
+            f"{100 * row.floor_us / row.time_us:.0f}" if row.floor_us and row.time_us else "",
+            "" if row.lost_us is None else format_time(row.lost_us),
+        ]
+
+    def _notes(self, priced: bool, unknown: int) -> list[str]:
+        notes, activity, share = [], self.facts.activity, self.priced_share
+        if priced:
+            off = [rule for rule in RULES if rule not in self.rules]
+            notes.append(
+                f"{_ORIGINS[self.facts.origin]}{', without the rules ' * bool(off)}{', '.join(off)}: "
+                f"{format_size(self.nbytes)}, where a naive sum gives {format_size(self.naive_bytes)}."
+            )
+        elif self.facts.origin == "trace":
+            notes.append("No op could be priced. Record the trace with record_shapes=True.")
+        if share is not None:
+            notes.append(f"{share:.1%} of {format_time(self.time_us or 0)} is priced.")
+        elif unknown:
+            notes.append(f"{unknown} kinds of op could not be priced.")
+        if activity and activity.kernels:
+            streams = f" on {activity.streams} stream{'s' * (activity.streams != 1)}" if activity.streams else ""
+            busy = (
+                ""
+                if activity.busy_time_us is None
+                else f", and keep the device busy for {format_time(activity.busy_time_us)}"
+            )
+            notes.append(f"{activity.kernels} kernels{streams} take {format_time(activity.kernel_time_us)}{busy}.")
+        if activity and activity.copies:
+            calls, took = sum(one.calls for one in activity.copies), sum(one.time_us for one in activity.copies)
+            notes.append(f"Besides, copies and memsets take {format_time(took)}, in {calls} call{'s' * (calls != 1)}.")
+        if not (roofs := self.roofs):
+            return [*notes, 'There are no roofs. Name a card: --card h100, or .against("h100").']
+        rates = ", ".join(f"{format_count(rate)}FLOP/s in {name}" for name, rate in self.compute_roofs.items())
+        return [*notes, f"Roofs of {roofs.device} ({roofs.source}): {roofs.bytes_per_second / 1e9:.0f} GB/s; {rates}."]
+
+
+def _inert(cell: str) -> str:
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
