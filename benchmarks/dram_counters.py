@@ -23,6 +23,7 @@ from workbench.rooflines.counters import Count, Counters
 ROWS, WIDTH = 2**17, 4096  # 1 GiB in bf16: twenty times an H100's L2
 METRICS = ("dram__bytes_read.sum", "dram__bytes_write.sum")
 MISSES = {
+    "layer_norm": "torch's kernel reads each row twice, and the second time not all of it is still in the cache.",
     "every other element": "memory moves 32-byte sectors, so the elements between are read too.",
     "gather at random": "each 2-byte element costs a whole sector or two.",
     "embedding, rows repeated": "a row that comes again long after has left the cache, and is read again.",

@@ -1,5 +1,6 @@
 """How a result prints: as one table, in a terminal and in Jupyter."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
@@ -8,6 +9,9 @@ from typing import Any
 from tabulate import tabulate
 
 __all__: list[str] = []
+
+
+_FIGURE = re.compile(r"(?<=\d) (?=(?:[µm]?s|(?:[KMGT]i)?B|[kMGTP])\b)")  # its unit stays on its line
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Table:
 
     def html(self) -> str:
         notes = "".join(f"<p><small>{escape(note)}</small></p>" for note in self.notes)
-        return f"<p><strong>{escape(self.title)}</strong></p>{self._grid('html')}{notes}"
+        return f"<p><strong>{escape(self.title)}</strong></p>{_FIGURE.sub(chr(0xA0), self._grid('html'))}{notes}"
 
     def _grid(self, style: str) -> str:
         return tabulate(self.rows, self.headers, tablefmt=style, disable_numparse=True) if self.rows else ""

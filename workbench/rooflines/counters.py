@@ -24,7 +24,7 @@ class Count:
     dram_read: int
     dram_written: int
     why: str
-    """It should miss, if it should."""
+    """It misses, or nearly."""
 
     @property
     def dram(self) -> int:
@@ -52,7 +52,9 @@ class Counters(Tabular):
             ]
             for one in self.counts
         ]
-        misses = [f"{one.name}: {one.why or 'not explained.'}" for one in self.counts if abs(one.error) > TOLERANCE]
+        misses = [
+            f"{one.name}: {one.why or 'not explained.'}" for one in self.counts if one.why or abs(one.error) > TOLERANCE
+        ]
         headers = ["", "kernels", "counters, MB", "ours", "naive", "our error", "naive error"]
         return Table(f"Bytes against Nsight Compute's DRAM counters, {self.provenance}", headers, rows, misses)
 

@@ -16,6 +16,7 @@ from workbench.traffic.rebuilding import dtype_in, overloads_of, step_from
 __all__: list[str] = []
 
 _TF32 = re.compile(r"tf32|s1688|tensorop|fmha_cutlass")
+_INSIDE_CONVOLUTION = re.compile(r"aten::(_|cudnn_|miopen_|miopen_depthwise_)conv(olution(_transpose)?|_depthwise2d)")
 _DEEPEST = 200  # spans within spans
 
 
@@ -47,15 +48,13 @@ def _kernels_by_op(trace: Trace) -> Iterator[tuple[int, tuple[str, ...], float]]
     """The op's span, or NONE for a kernel that no op launched; the kernels' names; and their time."""
     spans, work = trace.spans, trace.work
     # A library's convolution is priced by torch's around it. Annotations and modules are no ops.
-    inner = [
-        bool(re.fullmatch(r"aten::(cudnn|miopen|_?slow|thnn)?_?conv\w+(?<!ward)", one.name)) for one in spans.labels
-    ]
     is_op = np.array([*("::" in one.name or one.name.startswith("triton_") for one in spans.labels), False])
     label = np.append(spans.label, NONE)
     owner = np.where(is_op[label[work.span]], work.span, NONE)
-    climbs = np.array([*inner, False])
-    while (up := climbs[label[owner]] & climbs[label[np.append(spans.parent, NONE)[owner]]]).any():
-        owner[up] = spans.parent[owner[up]]
+    inner = np.array([*(bool(_INSIDE_CONVOLUTION.fullmatch(one.name)) for one in spans.labels), False])
+    parent = np.append(spans.parent, NONE)
+    for _ in range(3):
+        owner = np.where(inner[label[owner]] & is_op[label[parent[owner]]], parent[owner], owner)
 
     kernels = np.flatnonzero(work.is_kernel())
     keys = np.where(owner[kernels] == NONE, -2 - np.arange(len(kernels)), owner[kernels])

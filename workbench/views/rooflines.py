@@ -22,6 +22,8 @@ from workbench.views.explorer import explorer
 __all__: list[str] = []
 
 _NAMED = 10
+_LEAST_SHARE = 0.005
+"""Of the time. Smaller ops would only stretch the axes."""
 _NO_FLOPS = 2**-5
 """FLOPs a byte at which to draw what only moves bytes."""
 
@@ -36,6 +38,8 @@ def roofline(panels: Mapping[str, Summary]) -> Figure:
             raise InputError(
                 "there is nothing to plot: no op has both bytes and a time. A trace needs record_shapes=True."
             )
+        total = sum(row.time_us or row.floor_us or 0 for row in rows)
+        rows = [row for row in rows if (row.time_us or row.floor_us or 0) >= min(_LEAST_SHARE, 1 / len(rows)) * total]
         left, right = part.subplots(1, 2, width_ratios=(3, 2))
         _draw_roofs(left, summary, rows)
         _draw_losses(right, rows[:_NAMED])
@@ -70,7 +74,7 @@ def _draw_roofs(axes: Axes, summary: Summary, rows: Sequence[Row]) -> None:
         text = ",".join(str(number + 1) for number in group)
         axes.annotate(text, (intensity[group[0]], rate[group[0]]), (5, -11), textcoords="offset points", fontsize=8)
 
-    ends = np.array([_NO_FLOPS / 2, max(4 * intensity.max(), 1024)])
+    ends = np.array([_NO_FLOPS / 2, max(40 * intensity.max(), 8192)])
     if roofs := summary.roofs:
         slope = roofs.bytes_per_second / 1e12
         for name, peak in roofs.flops.items():

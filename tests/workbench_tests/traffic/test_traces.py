@@ -128,7 +128,8 @@ def test_a_librarys_convolution_is_priced_by_torchs_around_it(run):
     )
     outer = event("cpu_op", "aten::convolution", -5, 90, **{"Input Dims": sizes, "Concrete Inputs": values})
     outer["args"]["Input type"] = ["float", "float", "", *["Scalar"] * 6]
-    assert figures(run([outer, *call("aten::cudnn_convolution", sizes[:2])], "--json"))["flops"] == 2 * 6 * 64 * 36
+    wrappers = event("cpu_op", "aten::conv2d", -9, 99), outer, event("cpu_op", "aten::_convolution", -2, 80)
+    assert figures(run([*wrappers, *call("aten::cudnn_convolution", sizes[:2])], "--json"))["flops"] == 2 * 6 * 64 * 36
 
 
 def test_a_trace_of_this_torch_agrees_with_the_live_count(device, tmp_path):
