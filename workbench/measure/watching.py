@@ -33,7 +33,7 @@ class Watcher(TorchDispatchMode):
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not all(kind is Tensor or issubclass(kind, FakeTensor) for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and kind is not FakeTensor for kind in types):
             return NotImplemented  # the subclass goes first, and we see what it does
         if isinstance(func, torch._ops.OpOverload) and is_composite(func):  # as they arrive in inference mode
             with self:

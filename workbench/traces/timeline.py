@@ -12,8 +12,8 @@ __all__: list[str] = []
 
 
 @dataclass(frozen=True)
-class Copies:
-    """Copies or memsets of one name."""
+class Tally:
+    """Tally or memsets of one name."""
 
     name: str
     calls: int
@@ -28,7 +28,7 @@ class Activity:
     kernel_time_us: float
     busy_time_us: float | None
     """For which at least one kernel ran, summed over the devices."""
-    copies: tuple[Copies, ...] = ()
+    copies: tuple[Tally, ...] = ()
 
 
 def activity_of(work: Work, apart: NDArray[np.bool_] | None = None) -> Activity:
@@ -37,7 +37,7 @@ def activity_of(work: Work, apart: NDArray[np.bool_] | None = None) -> Activity:
     doubled = sum(_doubled(work.start[mine], work.duration[mine]) for mine in kernels_by_device(work))
     total = float(work.duration[kernel].sum())
     streams = len(np.unique(work.stream[kernel]))
-    copies = copies_among(work, ~kernel if apart is None else apart)
+    copies = tallies_among(work, ~kernel if apart is None else apart)
     return Activity(int(kernel.sum()), streams, round(total, 3), round(total - doubled, 3), copies)
 
 
@@ -53,13 +53,13 @@ def groups_of(keys: NDArray[Any]) -> list[NDArray[np.int64]]:
     return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []
 
 
-def copies_among(work: Work, chosen: NDArray[np.bool_]) -> tuple[Copies, ...]:
+def tallies_among(work: Work, chosen: NDArray[np.bool_]) -> tuple[Tally, ...]:
     places, found = np.flatnonzero(chosen), []
     for group in groups_of(work.name[places]):
         mine = places[group]
         name, nbytes = work.names[work.name[mine[0]]][1], work.nbytes[mine].sum()
         took = round(float(work.duration[mine].sum()), 3)
-        found.append(Copies(name, len(mine), took, int(nbytes) if np.isfinite(nbytes) else None))
+        found.append(Tally(name, len(mine), took, int(nbytes) if np.isfinite(nbytes) else None))
     return tuple(found)
 
 

@@ -3,9 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from workbench.traffic.facts import Launch, Step
+from workbench.traffic.facts import Launch, Operand, Step
 
 __all__: list[str] = []
+
+_MOST_WRITERS = 8
+"""Of parts of one storage. Of a cache's many updates, the last few will do."""
 
 
 class Dataflow:
@@ -15,18 +18,20 @@ class Dataflow:
         self.launches = [one for one in launches if not (one.steps and all(step.view for step in one.steps))]
         self.producers: list[list[int]] = []
         self.consumers: list[list[int]] = [[] for _ in self.launches]
-        writers: dict[int, list[int]] = defaultdict(list)
+        writers: dict[int, list[tuple[int, Operand]]] = defaultdict(list)
         for place, launch in enumerate(self.launches):
-            sources = [one for step in launch.steps for one in step.sources if not one.destination]
-            read = launch.reads or [one.storage for one in sources]
-            self.producers.append(list(dict.fromkeys(writer for storage in read for writer in writers[storage])))
+            sources = [Operand(0, 0, storage) for storage in launch.reads]
+            sources = sources or [one for step in launch.steps for one in step.sources if not one.destination]
+            found = (writer for one in sources for writer, written in writers[one.storage] if written.meets(one))
+            self.producers.append(list(dict.fromkeys(found)))
             for producer in self.producers[-1]:
                 self.consumers[producer].append(place)
             for storage in launch.writes:
-                writers[storage] = [place]
+                writers[storage] = [(place, Operand(0, 0, storage))]
             for result in () if launch.writes else (one for step in launch.steps for one in step.results):
-                # Parts of a tensor may be written in turn. Of a cache's many updates, the last few will do.
-                writers[result.storage] = [*writers[result.storage][-3:], place]
+                whole = result.selected is None
+                others = [one for one in writers[result.storage] if not (whole and one[1].tensor == result.tensor)]
+                writers[result.storage] = [*others[-_MOST_WRITERS:], (place, result)]
 
     def op(self, place: int) -> str:
         """Without torch's namespace."""

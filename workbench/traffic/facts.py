@@ -28,6 +28,11 @@ class Operand(NamedTuple):
     """A result that outlives the call, and so must reach memory."""
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
+    span: tuple[int, int] = (0, 2**64)
+    """In its storage, from its first byte to past its last."""
+
+    def meets(self, other: "Operand") -> bool:
+        return self.span[0] < other.span[1] and other.span[0] < self.span[1]
 
 
 class Step(NamedTuple):

@@ -12,7 +12,7 @@ __all__: list[str] = []
 Given = Mapping[str, Any]
 
 _PRODUCTS = {  # the two factors
-    **dict.fromkeys(("mm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2"), ("self", "mat2")),
+    **dict.fromkeys(("mm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm"), ("self", "mat2")),
     **dict.fromkeys(("addmm", "_addmm_activation"), ("mat1", "mat2")),
     **dict.fromkeys(("baddbmm", "addbmm"), ("batch1", "batch2")),
     "mv": ("self", "vec"),
@@ -45,6 +45,7 @@ _FROM_ELSEWHERE = {
     "nll_loss_forward": "target",
     "nll_loss_backward": "target",
 }
+_OF_LISTS = {"_foreach_norm": 2, "_foreach_max": 1, "_fused_sgd": 4, "_fused_adam": 12, "_fused_adamw": 14}
 _ROPE_PER_ELEMENT = 7  # an RMS norm, and a row of a 2×2 matrix
 
 
@@ -59,6 +60,8 @@ def count(op: Any, name: str, given: Given, results: Sequence[Tensor]) -> tuple[
         return 2 * left.numel() * (right.shape[-1] if right.ndim > 1 else 1) + bias, left.dtype
     if name in ("convolution", "_convolution", "convolution_backward"):
         return _convolution(given, results), given["weight"].dtype
+    if name in ("_native_multi_head_attention", "_transformer_encoder_layer_fwd"):
+        return _whole_layer(given), given["qkv_weight"].dtype
     if ("attention" in name or name.startswith("attend")) and {"query", "key", "value"} <= given.keys():
         return _attention(name, given), given["query"].dtype
     return _vector(op, name, given, results), None
@@ -73,6 +76,8 @@ def _vector(op: Any, name: str, given: Given, results: Sequence[Tensor]) -> int 
         return 0
     if name.startswith("rms_rope"):
         return _ROPE_PER_ELEMENT * (1 + name.endswith("backward")) * elements({"x", "q", "k", "xs"}.__contains__)
+    if name in _OF_LISTS:
+        return _OF_LISTS[name] * elements("self".__eq__)
     if name in _FROM_ELSEWHERE:
         return elements(_FROM_ELSEWHERE[name].__eq__)
     first = next((value for value in given.values() if isinstance(value, Tensor)), None)
@@ -87,7 +92,14 @@ def _vector(op: Any, name: str, given: Given, results: Sequence[Tensor]) -> int 
 
 
 _UNTAGGED = {"gelu", "silu", "masked_fill", "hardswish", "hardtanh", "leaky_relu", "elu", "softplus", "mish", "glu"}
-_UNTAGGED |= {f"{name}_backward" for name in _UNTAGGED} | {"where", "rsub", "floor_divide", "threshold_backward"}
+_UNTAGGED |= {f"{name}_backward" for name in _UNTAGGED} | {
+    "addr",
+    "upsample_bilinear2d",
+    "where",
+    "rsub",
+    "floor_divide",
+    "threshold_backward",
+}
 
 
 def _convolution(given: Given, results: Sequence[Tensor]) -> int:
@@ -100,11 +112,18 @@ def _convolution(given: Given, results: Sequence[Tensor]) -> int:
     return int(products + (output.numel() if given.get("bias") is not None else 0))
 
 
+def _whole_layer(given: Given) -> int:
+    """Of the fast paths of torch's own layers: every token meets each weight matrix, and every other token."""
+    x = given["src"] if "src" in given else given["query"]
+    weights = sum(value.numel() for key, value in given.items() if "weight" in key and getattr(value, "ndim", 0) == 2)
+    return int(2 * x.numel() // x.shape[-1] * weights + 4 * x.numel() * x.shape[-2])
+
+
 def _attention(name: str, given: Given) -> int | None:
     """The two products, over the pairs that a causal mask leaves. A backward makes five."""
     query, key, value = given["query"], given["key"], given["value"]
     tokens = -3 if name.startswith(("_flash", "_efficient")) else -2
-    if name == "_native_multi_head_attention" or (tokens == -3 and given.get("cum_seq_q") is not None):
+    if tokens == -3 and given.get("cum_seq_q") is not None:
         return None
     rows, keys = query.shape[tokens], key.shape[tokens]
     pairs = rows * keys

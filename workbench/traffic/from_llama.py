@@ -18,8 +18,8 @@ _ITEMSIZES = {"f32": 4, "f16": 2, "bf16": 2, "i32": 4, "i64": 8}
 _PER_ELEMENT = {
     **dict.fromkeys((*_VIEWS, "CPY", "DUP", "CONT", "CONCAT", "REPEAT", "PAD", "GET_ROWS", "SET_ROWS"), 0),
     **dict.fromkeys(("ADD", "ADD_ID", "SUB", "MUL", "DIV", "SCALE", "SQR", "SQRT", "CLAMP", "NEG", "EXP"), 1),
-    **dict.fromkeys(("SILU", "GELU", "GELU_ERF", "GELU_QUICK", "RELU", "SIGMOID", "TANH", "SOFTPLUS"), 1),
-    **dict.fromkeys(("SWIGLU", "SWIGLU_OAI", "GEGLU", "REGLU"), 2),
+    **dict.fromkeys(("UNARY", "SILU", "GELU", "GELU_ERF", "GELU_QUICK", "RELU", "SIGMOID", "TANH", "SOFTPLUS"), 1),
+    **dict.fromkeys(("GLU", "SWIGLU", "SWIGLU_OAI", "GEGLU", "REGLU"), 2),
     "RMS_NORM": 3,
     "L2_NORM": 3,
     "ROPE": 3,
@@ -65,12 +65,15 @@ def _steps(row: Row) -> tuple[Step, ...]:
     steps = [_step(node, row.experts_used) for node in nodes]
     written = min(row.bytes, steps[-1].results[0].nbytes)
     idle = sum(one.nbytes - one.selected for step in steps for one in step.sources[:1] if one.selected is not None)
-    read = row.bytes - written
+    # Its sum has a destination twice, as a source too.
+    destinations = [one for one in steps[-1].sources if one.destination and one.nbytes <= row.bytes - written]
+    read = row.bytes - written - sum(one.nbytes for one in destinations)
+    result = Operand(written, written, selected=steps[-1].results[0].selected)
     source = Operand(read, read, selected=read - idle if 0 < idle < read else None)
     counts = [step.flops for step in steps]
     flops = None if None in counts else sum(filter(None, counts))
     matrix = next((step.matrix for step in steps if step.matrix), None)
-    return (Step(steps[0].op, (source,), (Operand(written, written),), all(s.view for s in steps), flops, matrix),)
+    return (Step(steps[0].op, (source, *destinations), (result,), all(s.view for s in steps), flops, matrix),)
 
 
 def _step(node: Node, experts_used: int) -> Step:
@@ -99,7 +102,9 @@ def _looked_up(node: Node, nbytes: int, experts_used: int) -> int | None:
 
 def _flops(node: Node) -> tuple[int | None, str | None]:
     """Quantised weights are multiplied as int8 or fp16; the roof of fp16 stands for both."""
-    elements, sources = math.prod(node.ne), node.src_ne
+    elements, sources = math.prod(node.ne) or node.M * node.N * (node.top_k or 1), node.src_ne
+    if not elements:
+        return None, None
     if node.ggml_op in ("MUL_MAT", "MUL_MAT_ID") and (depth := node.K or (sources[0][0] if sources else 0)):
         weights = node.src_types[0] if node.src_types else ""
         return 2 * depth * elements, {"f32": "fp32", "bf16": "bf16"}.get(weights, "fp16")  # M has no batch axes

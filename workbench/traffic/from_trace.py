@@ -11,7 +11,7 @@ from tqdm import tqdm
 from workbench.traces.kineto import MODULE, NONE, Trace
 from workbench.traces.timeline import activity_of
 from workbench.traffic.facts import Facts, Launch
-from workbench.traffic.rebuilding import dtype_in, overloads_of, step_from
+from workbench.traffic.rebuilding import commonest_float, dtype_in, overloads_of, step_from
 
 __all__: list[str] = []
 
@@ -29,13 +29,13 @@ def facts_from(trace: Trace) -> Facts:
         tally[0] += 1
         tally[1] += took
 
-    rebuilt, launches = cache(step_from), []
+    rebuilt, launches, usual = cache(step_from), [], commonest_float(trace.spans.labels)
     for (number, module, kernels), (count, took) in tqdm(calls.items(), "pricing", delay=5, leave=False):
         if number == NONE:
             launches.append(Launch(kernels[0], (), took, module, int(count)))
             continue
         label, names = trace.spans.labels[number], " ".join(kernels)
-        step = rebuilt(label, dtype_in(names) if b"TensorList" in label.packed else None)
+        step = rebuilt(label, (dtype_in(names) or usual) if b"TensorList" in label.packed else None)
         if step and step.matrix == "fp32" and _TF32.search(names):
             step = step._replace(matrix="tf32")
         # A view that owns a kernel did more than we can see.

@@ -1,25 +1,26 @@
 """Facts from a live call."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from workbench.measure.machine import device_name
+from workbench.measure.stopwatch import OURS, Stopwatch
 from workbench.measure.tensors import tensors_in
 from workbench.measure.watching import Watcher
 from workbench.traffic import roofs
 from workbench.traffic.facts import Facts, Launch, Step
+from workbench.traffic.meta_attention import FusedAttention, has_values
 from workbench.traffic.modules import Modules
 from workbench.traffic.operands import Identities, Unpriced, step_of
-from workbench.traffic.stopwatches import OURS, Stopwatch
 
 __all__: list[str] = []
 
@@ -33,17 +34,28 @@ class _Seen(NamedTuple):
 
 
 def facts_of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Facts:
-    recorder, given = _Recorder(), tensors_in((args, kwargs))
-    if isinstance(owner := getattr(fn, "__self__", fn), nn.Module):
-        recorder.modules.name(owner)
-        given += owner.parameters()
-    on_meta = any(tensor.is_meta for tensor in given)
-    timed = nullcontext() if on_meta else recorder.stopwatch.running()
-    with timed, recorder.modules.tracked(), _FusedAttentionOnMeta() if on_meta else nullcontext(), recorder:
+    recorder, given = _Recorder(), list[Tensor]()
+    for one in pytree.tree_leaves([getattr(fn, "__self__", fn), args, kwargs, _named_in(fn)]):
+        if isinstance(one, nn.Module):
+            recorder.modules.name(one)
+        given += one.parameters() if isinstance(one, nn.Module) else tensors_in(one)
+    # A function mode would turn off the fast paths of torch's own layers, so real tensors get none.
+    extra = recorder.stopwatch.running() if all(map(has_values, given)) else FusedAttention()
+    with extra, recorder.modules.tracked(), recorder:
         result = fn(*args, **kwargs)
     alive = recorder.ids.alive()
     del result
     return _gathered(recorder, alive)
+
+
+def _named_in(fn: Callable[..., Any]) -> list[Any]:
+    """The tensors and modules that a function takes from around it."""
+    with suppress(TypeError, ValueError):
+        around = inspect.getclosurevars(fn)
+        return [
+            one for one in (*around.nonlocals.values(), *around.globals.values()) if isinstance(one, Tensor | nn.Module)
+        ]
+    return []
 
 
 class _Recorder(Watcher):
@@ -57,39 +69,16 @@ class _Recorder(Watcher):
         with self.stopwatch.lap(number := next(self._numbers)):
             result = op(*args, **kwargs)
         tensors = tensors_in((args, kwargs, result))
-        with self.stopwatch.lap(OURS), _disable_current_modes():
+        with self.stopwatch.lap(OURS), _disable_current_modes(), torch._C.DisableTorchFunction():
             try:
                 if (step := step_of(op, args, kwargs, result, self.ids)) is None:
                     return result
                 launch = Launch(step.op, (_with_tf32(step, tensors),), module=self.modules.current())
             except Unpriced:
                 launch = Launch(op.name(), (), module=self.modules.current())
-        real = not any(tensor.is_meta or isinstance(tensor, FakeTensor) for tensor in tensors)
+        real = all(map(has_values, tensors))
         self.seen[number] = _Seen(launch, frozenset(tensor.device for tensor in tensors), real)
         return result
-
-
-class _FusedAttentionOnMeta(TorchFunctionMode):
-    """Left to itself, the meta device takes the math kernel, whose scores no card with a fused kernel would store."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_fused_attention if func is nn.functional.scaled_dot_product_attention else func)(*args, **kwargs or {})
-
-
-def _fused_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Tensor:
-    if not (query.is_meta and query.ndim == 4 and torch.backends.cuda.flash_sdp_enabled()):
-        return nn.functional.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
-    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    out: Tensor = fused(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale"))[0]
-    return out
 
 
 def _with_tf32(step: Step, tensors: list[Tensor]) -> Step:
@@ -101,17 +90,21 @@ def _with_tf32(step: Step, tensors: list[Tensor]) -> Step:
 
 def _gathered(recorder: _Recorder, alive: set[int]) -> Facts:
     """Beside a GPU, what runs on the host or crosses the bus is no traffic of the card's memory."""
-    devices = Counter(device for one in recorder.seen.values() for device in one.devices if device.type != "cpu")
-    device = devices.most_common(1)[0][0] if devices else torch.device("cpu")
-    seen = {number: one for number, one in recorder.seen.items() if not devices or _stays_on_a_card(one)}
-    real = bool(seen) and all(one.real for one in seen.values())
+    moved: Counter[tuple[torch.device, bool]] = Counter()
+    for one in recorder.seen.values():
+        size = sum(operand.touched for step in one.launch.steps for operand in (*step.sources, *step.results))
+        moved.update(dict.fromkeys(((device, one.real) for device in one.devices), size))
+    cards = [place for place in moved if place[0].type not in ("cpu", "meta")]
+    device, real = max(cards or moved, key=moved.__getitem__, default=(torch.device("cpu"), False))
+    seen = {number: one for number, one in recorder.seen.items() if not cards or _stays_on_a_card(one)}
 
     times = recorder.stopwatch.wall_us if real and device.type != "cuda" else None
     strays, activity = list[Launch](), None
     if found := recorder.stopwatch.on_the_card(set(seen)):
-        if not devices:  # compiled code, which calls no op
+        if not cards:  # compiled code, which calls no op
             device, seen, real = torch.device("cuda", torch.cuda.current_device()), {}, True
-        times, strays, activity = found
+        times, kernels, activity = found
+        strays = [Launch(one.name, (), one.time_us, calls=one.calls) for one in kernels]
 
     def finished(number: int, launch: Launch) -> Launch:
         steps = tuple(

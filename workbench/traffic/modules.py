@@ -38,14 +38,14 @@ class Modules:
             return ""
         return self._history[bisect_right(self._history, node._sequence_nr(), key=itemgetter(0)) - 1][1]
 
-    def name(self, root: nn.Module) -> None:
-        for name, module in root.named_modules(prefix=type(root).__name__):
+    def name(self, root: nn.Module, inside: str = "") -> None:
+        for name, module in root.named_modules(prefix=f"{inside}.{type(root).__name__}".lstrip(".")):
             self._names.setdefault(module, name)
 
     def _enter(self, module: nn.Module, _: Any) -> None:
         if not torch.compiler.is_compiling():
             if module not in self._names:
-                self.name(module)
+                self.name(module, self.current())
             self._stacks.setdefault(threading.get_ident(), []).append(self._names[module])
             self._note()
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.measure.accesses import Accesses, accesses_of, is_dense
 from workbench.measure.tensors import byte_axes
 from workbench.traffic import flops
 from workbench.traffic.facts import Operand, Step
+from workbench.traffic.meta_attention import has_values
 from workbench.traffic.roofs import type_name
 
 __all__: list[str] = []
@@ -21,7 +22,8 @@ __all__: list[str] = []
 _BY_ROW = ("index_select", "index_copy", "index_add", "index_fill", "index_reduce")
 _BY_ELEMENT = ("gather", "take", "put", "scatter", "scatter_add", "scatter_reduce")
 _BY_TENSORS = ("index", "_unsafe_index", "index_put", "_index_put_impl")
-_LOOKUPS = ("embedding", "index_select", "gather", "take", "index", "_unsafe_index", "nll_loss_forward")
+_EMBEDDINGS = ("embedding", "_embedding_bag", "_embedding_bag_forward_only")
+_LOOKUPS = (*_EMBEDDINGS, "_grouped_mm", "index_select", "gather", "take", "index", "_unsafe_index", "nll_loss_forward")
 
 
 class Unpriced(Exception):
@@ -39,19 +41,24 @@ class Identities:
         return set(self._storages.values())
 
     def operand(self, tensor: Tensor, selected: int | None = None, *, destination: bool = False) -> Operand:
-        if not is_dense(tensor):
+        if not is_dense(tensor) or has_free_unbacked_symbols(tensor):
             raise Unpriced
         if (storage := self._storages.get(tensor.untyped_storage())) is None:
             storage = self._storages[tensor.untyped_storage()] = next(self._numbers)
-        shape, strides, size = tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), tensor.itemsize
-        axes = byte_axes(shape, strides, size)
-        identity = self._tensors.setdefault(
-            (storage, int(tensor.storage_offset()) * size, axes), len(self._tensors) + 1
-        )
+        shape, strides, size = tuple(map(int, tensor.size())), tuple(map(int, tensor.stride())), tensor.itemsize
+        axes, start = byte_axes(shape, strides, size), int(tensor.storage_offset()) * size
         span = 1 + sum((extent - 1) * stride for extent, stride in axes)  # windows may overlap
-        touched = min(span, math.prod(extent for extent, _ in axes)) if tensor.numel() else 0
-        picked = None if selected is None else selected * size
-        return Operand(math.prod(shape) * size, touched, storage, identity, picked, destination, False, shape, strides)
+        return Operand(
+            nbytes=math.prod(shape) * size,
+            touched=min(span, math.prod(extent for extent, _ in axes)) if tensor.numel() else 0,
+            storage=storage,
+            tensor=self._tensors.setdefault((storage, start, axes), len(self._tensors) + 1),
+            selected=None if selected is None else selected * size,
+            destination=destination,
+            shape=shape,
+            strides=strides,
+            span=(start, start + span),
+        )
 
 
 def step_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, ids: Identities) -> Step | None:
@@ -79,7 +86,10 @@ def step_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
 def _selection(found: Accesses) -> tuple[str | None, int | None]:
     """The argument that the op indexes, and how many of its elements that picks."""
     name, given = found.name, found.given
-    if name == "embedding":
+    if name == "_grouped_mm" and given["mat2"].ndim == 3 and (ends := given.get("offs")) is not None:
+        busy = int(ends.diff(prepend=ends.new_zeros(1)).count_nonzero()) if has_values(ends) else len(given["self"])
+        return "mat2", min(busy, len(ends)) * math.prod(given["mat2"].shape[1:])
+    if name in _EMBEDDINGS:
         return "weight", _distinct([given["indices"]]) * math.prod(given["weight"].shape[1:])
     if name == "nll_loss_forward":
         return "self", given["target"].numel()
@@ -93,7 +103,7 @@ def _selection(found: Accesses) -> tuple[str | None, int | None]:
             if index is None:
                 rest *= sizes.pop(0)
             elif index.dtype in (torch.bool, torch.uint8):
-                if not _has_values(index):
+                if not has_values(index):
                     return None, None
                 indices += index.nonzero().unbind(1)
                 del sizes[: index.ndim]
@@ -106,13 +116,9 @@ def _selection(found: Accesses) -> tuple[str | None, int | None]:
 
 def _distinct(indices: Sequence[Tensor]) -> int:
     """Of the places that they name together. Without their values, all are taken to differ."""
-    if not all(map(_has_values, indices)) or 0 in [index.numel() for index in indices]:
+    if not all(map(has_values, indices)) or 0 in [index.numel() for index in indices]:
         return math.prod(torch.broadcast_shapes(*(index.shape for index in indices)))
     places: Any = 0
     for index in indices:
         places = places * (2 * int(index.abs().max()) + 1) + index.to(indices[0].device, torch.int64)
     return int(places.unique().numel())
-
-
-def _has_values(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or isinstance(tensor, FakeTensor))

@@ -108,7 +108,7 @@ def _windows(flow: Dataflow, place: int, left: Collection[int]) -> Match | None:
     """
     if flow.op(place) != "clone":
         return None
-    shape, strides = flow.step(place).sources[0][-2:]
+    shape, strides = (source := flow.step(place).sources[0]).shape, source.strides
     middle = len(shape) // 2
     if len(shape) not in (4, 6) or strides[-1] != 1 or not 0 < strides[middle - 1] < strides[middle]:
         return None

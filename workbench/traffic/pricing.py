@@ -85,7 +85,8 @@ def rows_of(launches: Iterable[Launch], grouping: str, rules: Collection[str], r
 
 
 def _urgency(row: Row) -> tuple[float, ...]:
-    return row.nbytes is not None, row.lost_us or 0, row.time_us or 0, row.floor_us or 0, row.nbytes or 0
+    lost = (row.time_us or 0) - (row.floor_us or 0) if row.lost_us is None else row.lost_us
+    return row.nbytes is not None, lost, row.time_us or 0, row.floor_us or 0, row.nbytes or 0
 
 
 def _row(name: str, members: list[tuple[Launch, Price | None]], roofed: bool, mixed: bool) -> Row:
@@ -103,7 +104,10 @@ def _row(name: str, members: list[tuple[Launch, Price | None]], roofed: bool, mi
     flops = int(total(lambda one: one.flops)) if counted else None
     if not roofed:
         return Row(name, calls, took, read, written, flops, naive)
-    lost = sum(max(0.0, (launch.time_us or 0) - launch.calls * one.floor_us) for launch, one in priced)
+    if flops is None:  # it may be bound by arithmetic that we cannot count
+        return Row(name, calls, took, read, written, flops, naive, total(lambda one: one.floor_us))
+    known = ((launch, one) for launch, one in priced if one.flops is not None)
+    lost = sum(max(0.0, (launch.time_us or 0) - launch.calls * one.floor_us) for launch, one in known)
     floor, computing = (
         total(lambda one: one.floor_us),
         total(lambda one: one.floor_us * (one.arithmetic_us > one.memory_us)),

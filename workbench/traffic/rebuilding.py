@@ -2,6 +2,7 @@
 
 import ast
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -44,6 +45,7 @@ _DTYPES = {
 }
 _BY_NUMBER = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool".split()  # noqa: SIM905
 _HARMLESS = {"float": 1e-5, "number": 1, "str": "auto"}  # for values that a trace leaves out, and that set no size
+_FACTORIES = {f"aten::{name}" for name in ("zeros", "ones", "full", "arange", "rand", "randn")}
 _LONGEST_VALUE = 1000
 
 
@@ -79,7 +81,7 @@ def step_from(label: Label, list_dtype: torch.dtype | None) -> Step | None:
         with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
             columns = sizes, types, strides or [None] * len(sizes), values or [""] * len(sizes)
             given = dict(_arguments(op._schema.arguments, columns, list_dtype))
-            if tensors_in(given) and "launch" not in label.name:
+            if (tensors_in(given) or label.name in _FACTORIES) and "launch" not in label.name:
                 args = [given.pop(argument.name) for argument in op._schema.arguments if not argument.kwarg_only]
                 if step := step_of(op, args, given, op(*args, **given), Identities()):
                     return step
@@ -136,6 +138,12 @@ def _tensor(size: Any, strides: Any, dtype: torch.dtype | None) -> torch.Tensor:
     if strides and len(strides) == len(size):
         return torch.empty_strided(size, strides, dtype=dtype, device="meta")
     return torch.empty(size, dtype=dtype, device="meta")
+
+
+def commonest_float(labels: list[Label]) -> torch.dtype | None:
+    floats = {text.encode(): dtype for text, dtype in _DTYPES.items() if dtype.is_floating_point}
+    counts = Counter(dtype for label in labels[:1000] for text, dtype in floats.items() if text in label.packed)
+    return counts.most_common(1)[0][0] if counts else None
 
 
 def dtype_in(kernel: str) -> torch.dtype | None:

@@ -132,13 +132,14 @@ class Traffic(Tabular):
             "copies": [],
         }
         known = any(row.nbytes is not None for row in self.rows)
-        totals = ("bytes_read", "bytes_written", "naive_bytes", "flops")
+        totals = ("bytes_read", "bytes_written", "naive_bytes")
         return {
             "origin": self.facts.origin,
             "device": self.facts.device,
             "estimated": self.facts.origin == "trace",
             **(asdict(activity) if activity else untimed),
             **{name: getattr(self, name) if known else None for name in totals},
+            "flops": self.flops if any(row.flops is not None and row.nbytes for row in self.rows) else None,
             "priced_share": self.priced_share,
             "rules": [rule for rule in RULES if rule in self.rules],
             "roofs": self.roofs and asdict(self.roofs),
@@ -195,6 +196,8 @@ class Traffic(Tabular):
             )
         elif self.facts.origin == "trace":
             notes.append("No op could be priced. Record the trace with record_shapes=True.")
+        elif not unknown:
+            return ["No op moved any bytes. Code that torch.compile generated runs no ops, and on a CPU is not seen."]
         if share is not None:
             notes.append(f"{share:.1%} of {format_time(self.time_us or 0)} is priced.")
         elif unknown:

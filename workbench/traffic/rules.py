@@ -48,8 +48,12 @@ def moved(steps: Sequence[Step], rules: Collection[str]) -> Moved:
             if source.destination and "destinations" in rules:
                 continue
             size = _size(source, rules, "lookups" in rules and not source.destination)
-            earlier = [] if source.destination else made.get(source.storage, [])
-            if earlier and sum(writes[key][1] for key in earlier) >= min(size, source.touched):
+            earlier = [key for key in made.get(source.storage, []) if source.meets(writes[key][0])]
+            if (
+                earlier
+                and not source.destination
+                and sum(writes[key][1] for key in earlier) >= min(size, source.touched)
+            ):
                 spared.update(key for key in earlier if not writes[key][0].kept)
             else:
                 key = _key(source, "repeats" in rules)

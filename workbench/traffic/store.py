@@ -57,7 +57,10 @@ def load(document: Document) -> Facts:
         1 <= rate < _LARGEST for rate in (facts.roofs.bytes_per_second, *facts.roofs.flops.values())
     ):
         document.refuse("one of its roofs is not a positive number")
-    return replace(facts, launches=tuple(launches), device=facts.device and printable(facts.device))
+    if roofs := facts.roofs:
+        flops = {printable(name): rate for name, rate in roofs.flops.items()}
+        roofs = replace(roofs, device=printable(roofs.device), source=printable(roofs.source), flops=flops)
+    return replace(facts, launches=tuple(launches), device=facts.device and printable(facts.device), roofs=roofs)
 
 
 def _plausible(*numbers: float | None) -> bool:

@@ -100,3 +100,7 @@ def test_the_recorded_counters_explain_every_miss():
     counts = rooflines.recorded_counters().counts
     assert sum(one.kernels == 1 and abs(one.error) <= TOLERANCE for one in counts) >= 15
     assert all(one.why for one in counts if abs(one.error) > TOLERANCE)
+
+
+def test_writing_one_half_and_reading_the_other_is_no_run():
+    assert advice(lambda x: (x[:32].fill_(1), x[32:].sin())) == []

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -182,7 +183,7 @@ def test_compiled_code_stays_compiled():
 
 def test_rows_are_sorted_by_time_lost(device):
     x = torch.rand(512, 512, device=device)
-    rows = profile(lambda: (x @ x).T.contiguous().sort()[0].relu()).rows
+    rows = profile(lambda: (x @ x).T.contiguous().cumsum(0).relu()).rows
     assert [row.lost_us for row in rows] == sorted((row.lost_us for row in rows), reverse=True)
     assert {row.name: row.bound for row in rows}["aten::relu"] == "memory"
 
@@ -228,3 +229,41 @@ def test_facts_with_sorted_keys_read_the_same(tmp_path):
     path = Path(__file__).with_name("facts_v1.json")
     (tmp_path / "sorted.json").write_text(json.dumps(json.loads(path.read_text()), sort_keys=True, indent=2), "utf-16")
     assert wb.traffic.read(tmp_path / "sorted.json") == wb.traffic.read(path)
+
+
+def test_attention_without_values_takes_a_learned_bias_and_narrow_values_from_a_closure():
+    q, bias = (torch.empty(1, 8, 64, width, device="meta", requires_grad=True) for width in (32, 64))
+    found = profile(lambda: functional.scaled_dot_product_attention(q, q, q[..., :16], bias).sum().backward())
+    rows = {row.name: row for row in found.rows}
+    assert rows["workbench::fused_attention"].bytes_written == 8 * 64 * 16 * 4
+    assert rows["workbench::fused_attention_backward"].flops == 2 * 8 * 64 * 64 * (3 * 32 + 2 * 16)
+    assert bias.grad.shape == bias.shape
+
+
+def test_a_stray_meta_tensor_hides_nothing():
+    found = profile(lambda x: (torch.zeros(1, device="meta"), x.neg()), torch.rand(100, 64))
+    assert (found.bytes_read, found.time_us > 0) == (ALL, True)
+
+
+@torch.no_grad()
+def test_the_fast_path_of_torchs_encoder_layer_has_its_flops():
+    layer, x = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(), torch.rand(3, 10, 32)
+    assert profile(layer, x).flops == 2 * 30 * (4 * 32 * 32 + 2 * 32 * 64) + 4 * 3 * 10 * 10 * 32
+
+
+def test_an_op_with_unknown_flops_is_not_called_bound_by_memory():
+    (row,) = (row for row in profile(torch.linalg.inv, torch.eye(64)).rows if "inv" in row.name)
+    assert (row.flops, row.bound, row.lost_us) == (None, None, None)
+
+
+def test_idle_experts_and_unused_rows_of_a_bag_are_not_read():
+    x, experts = torch.rand(4, 16).bfloat16(), torch.rand(8, 16, 16).bfloat16()
+    ends = torch.tensor([0, 3, 3, 3, 4, 4, 4, 4], dtype=torch.int32)
+    assert profile(torch._grouped_mm, x, experts, ends).bytes_read == x.nbytes + 2 * 512 + 32
+    assert profile(functional.embedding_bag, torch.tensor([[1, 2]]), torch.rand(100, 64)).bytes_read < 3 * ROW
+
+
+def test_a_lazy_layer_and_a_size_that_depends_on_values():
+    assert profile(nn.LazyLinear(4, bias=False), torch.rand(2, 8)).flops >= 2 * 2 * 8 * 4
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        assert profile(lambda x: x[x > 0], torch.rand(8)).rows[-1].bytes_read is None

@@ -100,3 +100,17 @@ def test_a_damaged_row_is_named(read):
     document["rows"][2]["src_bytes"][0] = -1
     with pytest.raises(InputError, match=r"row 3 .*src_bytes\.0"):
         read(document)
+
+
+def test_a_fused_cache_update_with_no_ids_writes_only_its_rows(read):
+    rope, update = (
+        in_dialect(next(r for r in report()["rows"] if r["ggml_op"] == op), "none") for op in ("ROPE", "SET_ROWS")
+    )
+    found = read({"rows": [rope | {"fused_ops": [rope, update], "bytes": 1000 + 2 * update["dst_bytes"]}]})
+    assert (found.bytes_read, found.bytes_written) == (1000, 512)
+
+
+def test_flops_without_a_shape_come_from_m_n_and_k_or_are_unknown(read):
+    bare = {"bytes": 1000, "kernels": [{"gpu_time_us": 1}]}
+    rows = by_name(read({"rows": [bare | {"ggml_op": "MUL_MAT", "M": 4, "N": 8, "K": 16}, bare | {"ggml_op": "ADD"}]}))
+    assert (rows["MUL_MAT"].flops, rows["ADD"].flops) == (1024, None)

@@ -15,8 +15,7 @@ import torch
 from workbench.errors import InputError
 from workbench.traces.document import open_document
 from workbench.traces.kineto import KEYS, NONE, Trace, read_trace
-from workbench.traces.timeline import Activity, activity_of, copies_among
-from workbench.traffic.facts import Launch
+from workbench.traces.timeline import Activity, Tally, activity_of, tallies_among
 
 __all__: list[str] = []
 
@@ -37,7 +36,7 @@ class Stopwatch:
             yield
             return
         if torch._C._autograd._profiler_enabled():
-            raise InputError("profile uses torch's profiler, which is already running. Call it outside that.")
+            raise InputError("this uses torch's profiler, which is already running. Call it outside that.")
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it writes to the terminal whenever it starts and stops
         activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
         _synchronize()
@@ -62,7 +61,7 @@ class Stopwatch:
                 torch.mps.synchronize()
             self.wall_us[number] = (time.perf_counter() - began) * 1e6
 
-    def on_the_card(self, priced: set[int]) -> tuple[dict[int, float], list[Launch], Activity] | None:
+    def on_the_card(self, priced: set[int]) -> tuple[dict[int, float], tuple[Tally, ...], Activity] | None:
         """The time of each of those laps; kernels that no op launched; and the totals. None if CUPTI saw nothing."""
         if self._trace is None or not len(self._trace.work.name):
             return None
@@ -78,8 +77,7 @@ class Stopwatch:
         times: dict[int, float] = defaultdict(float)
         for lap, took in zip(laps[owned].tolist(), work.duration[owned].tolist(), strict=True):
             times[lap] += took
-        strays = [Launch(one.name, (), one.time_us, calls=one.calls) for one in copies_among(work, kernel & ~owned)]
-        return times, strays, activity_of(work, apart=~kernel & ~owned)
+        return times, tallies_among(work, kernel & ~owned), activity_of(work, apart=~kernel & ~owned)
 
 
 def _synchronize() -> None:
