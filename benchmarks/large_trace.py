@@ -8,6 +8,7 @@ import tempfile
 import time
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 KERNEL = "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>>(int)"
 
@@ -30,14 +31,20 @@ def write(path: Path, size: int) -> None:
         file.write("\n]}")
 
 
+def run_workbench(command: str, path: Path) -> tuple[Any, str]:
+    """Its JSON, and its time and peak memory."""
+    began = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-m", "workbench", command, path, "--json"], stdout=subprocess.PIPE
+    ) as process:
+        found, usage = json.load(process.stdout), os.wait4(process.pid, 0)[2]
+    peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return found, f"{time.perf_counter() - began:.1f} s, {peak:.0f} MiB"
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         for megabytes in (125, 250, 500):
             write(path := Path(folder) / "trace.json", megabytes * 10**6)
-            began = time.perf_counter()
-            command = [sys.executable, "-m", "workbench", "roofline", str(path), "--json"]
-            with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-                kernels = json.load(process.stdout)["kernels"]
-                usage = os.wait4(process.pid, 0)[2]
-            took, peak = time.perf_counter() - began, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-            print(f"{megabytes} MB, {kernels} kernels: {took:.1f} s, {peak:.0f} MiB")
+            found, cost = run_workbench("roofline", path)
+            print(f"{megabytes} MB, {found['kernels']} kernels: {cost}")

@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from workbench import attention, memory, traffic, vae
+    from workbench import attention, hazards, memory, traffic, vae
     from workbench.measure.accuracy import check
     from workbench.measure.benchmark import bench
     from workbench.measure.resources import resources
     from workbench.patches import patch
 
-__all__ = ["attention", "bench", "check", "memory", "patch", "resources", "traffic", "vae"]
+__all__ = ["attention", "bench", "check", "hazards", "memory", "patch", "resources", "traffic", "vae"]
 
-_TOPICS = ("attention", "memory", "traffic", "vae")
+_TOPICS = ("attention", "hazards", "memory", "traffic", "vae")
 _HOMES = {
     "bench": "measure.benchmark",
     "check": "measure.accuracy",

@@ -164,6 +164,34 @@ def roofline(
         click.echo(_json(**found.to_dict()) if as_json else f"{found}\n\n{found.fusions()}")
 
 
+@main.command()
+@click.argument("file")
+@click.option(
+    "--at-once", type=click.IntRange(1), help="How many kernels can run together.  [default: the file's, or any]"
+)
+@click.option("--least", metavar="FILE", help="Write the schedule there, with the least synchronisation that is safe.")
+@_json_option
+def hazards(file: str, at_once: int | None, least: str | None, as_json: bool) -> None:
+    """Find a schedule's races and deadlocks, and what hazard tracking costs it.
+
+    FILE is a schedule; or a profiler trace, which shows only whether its streams overlap.
+    """
+    from workbench.hazards import Schedule, analyse, read
+
+    if not isinstance(found := read(file), Schedule):
+        if least or at_once:
+            raise InputError(f"{file} is a trace, and --least and --at-once need a schedule.")
+        click.echo(_json(**found.to_dict()) if as_json else found)
+        return
+    found.at_once = at_once or found.at_once
+    analysis = analyse(found)
+    if least:
+        analysis.least_synchronised().save(least)
+    click.echo(_json(**analysis.to_dict()) if as_json else analysis)
+    if not analysis.safe:
+        raise click.exceptions.Exit(1)
+
+
 @main.group()
 def plan() -> None:
     """Say whether something will fit a card, and how it should run. No GPU is needed."""

@@ -35,19 +35,22 @@ class Table:
 
 
 class Tabular:
-    """Base of the results: define `table`, and printing follows."""
+    """Base of the results: define `table`, or `tables` for several, and printing follows."""
 
     def table(self) -> Table:
         raise NotImplementedError
 
+    def tables(self) -> list[Table]:
+        return [self.table()]
+
     def __str__(self) -> str:
-        return self.table().text()
+        return "\n\n".join(table.text() for table in self.tables())
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        return self.table().html()
+        return "".join(table.html() for table in self.tables())
 
 
 def format_time(microseconds: float) -> str:

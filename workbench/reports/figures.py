@@ -32,16 +32,17 @@ def record(name: str, value: object) -> None:
         shell.display_pub.publish({MIME: text})
 
 
-def panels(topic: str, name: str, measured: Sequence[Any]) -> dict[str, Sequence[Any]]:
+def panels(topic: str, name: str, measured: Sequence[Any], kind: type | None = None) -> dict[str, Sequence[Any]]:
     """Records results that name their `device`, and files them by where they are from.
 
     With no GPU here, those that ship with the notebook `topic` follow them.
+    Give their `kind` if none can be measured here.
     """
     from workbench.measure import default_device
 
     record(name, measured)
-    found = {f"measured here, on {measured[0].device}": measured}
+    found = {f"measured here, on {first.device}": measured for first in measured[:1]}
     if default_device().type == "cpu":
-        shipped, kind = recorded(topic), cast(Any, list)[type(measured[0])]
-        found[shipped.provenance] = shipped.figure(name, kind)
+        shipped, listed = recorded(topic), cast(Any, list)[kind or type(measured[0])]
+        found[shipped.provenance] = shipped.figure(name, listed)
     return found

@@ -2,6 +2,7 @@
 
 from workbench.views.attention import attention_explorer, budget_sweeps, differences, splits
 from workbench.views.benchmarks import ceiling_shares, time_and_memory
+from workbench.views.hazards import gantt, schedule_explorer, simulated_and_measured, tracking_gains
 from workbench.views.norms import beside_published, bytes_moved, error_spreads, ladder, norm_explorer, pairings
 from workbench.views.rooflines import counted_and_measured, predicted_and_measured, roofline, rule_explorer, rule_ladder
 from workbench.views.vaes import memory_against_time, side_by_side, tile_maps, tiling_explorer
@@ -18,6 +19,7 @@ __all__ = [
     "differences",
     "error_spreads",
     "fault_maps",
+    "gantt",
     "ladder",
     "memory_against_time",
     "norm_explorer",
@@ -27,11 +29,14 @@ __all__ = [
     "roofline",
     "rule_explorer",
     "rule_ladder",
+    "schedule_explorer",
     "side_by_side",
+    "simulated_and_measured",
     "splits",
     "tile_maps",
     "tiling_explorer",
     "time_and_memory",
+    "tracking_gains",
     "window_explorer",
     "window_map",
 ]

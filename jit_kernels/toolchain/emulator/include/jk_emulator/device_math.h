@@ -6,6 +6,7 @@
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include <type_traits>
 
@@ -89,3 +90,6 @@ template <typename A, typename B, typename Both = std::common_type_t<A, B>>
 Both max(A a, B b) {
   return a != a || Both(b) > Both(a) ? b : a;
 }
+
+// In nanoseconds of the processor's time.
+inline long long clock64() { return clock() * (1000000000LL / CLOCKS_PER_SEC); }

@@ -1,0 +1,80 @@
+"""The time and memory that `workbench hazards --json` takes on large made-up schedules of 8 streams."""
+
+import json
+import random
+import tempfile
+from collections.abc import Callable, Iterator
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+from large_trace import run_workbench
+
+SIZE, STREAMS = 2**30, 8
+Commands = Iterator[dict[str, Any]]
+
+
+def kernel(stream: int, reads: list[Any], writes: list[Any]) -> dict[str, Any]:
+    return {
+        "stream": stream,
+        "kernel": f"k{random.randrange(50)}",
+        "time_us": random.randint(1, 50),
+        "reads": [reads],
+        "writes": [writes],
+    }
+
+
+def anywhere(longest: int) -> list[Any]:
+    start = random.randrange(SIZE - longest)
+    return [random.choice("abc"), start, start + random.randint(1, longest)]
+
+
+def in_turn() -> Commands:
+    for n in count():
+        yield from [{"stream": n % STREAMS, "wait": "turn"}] if n else []
+        yield from (
+            kernel(n % STREAMS, anywhere(SIZE // 4), anywhere(SIZE // 4)),
+            {"stream": n % STREAMS, "signal": "turn"},
+        )
+
+
+def apart() -> Commands:
+    return (kernel(n % STREAMS, ["a", 64 * n, 64 * n + 64], ["b", 64 * n, 64 * n + 64]) for n in count())
+
+
+def interleaved() -> Commands:
+    return (
+        kernel(n % STREAMS, *([name, n % STREAMS * 64, n % STREAMS * 64 + 64, 512, 2**20] for name in "ab"))
+        for n in count()
+    )
+
+
+def one_range() -> Commands:
+    return (kernel(n % STREAMS, ["a", 0, 64], ["a", 0, 64]) for n in count())
+
+
+def random_ranges() -> Commands:
+    return (kernel(random.randrange(STREAMS), anywhere(SIZE // 64), anywhere(SIZE // 64)) for _ in count())
+
+
+CASES: dict[str, Callable[[], Commands]] = {
+    "ordered by events": in_turn,
+    "disjoint ranges": apart,
+    "interleaved strides": interleaved,
+    "a flood on one range": one_range,
+    "a flood on random ranges": random_ranges,
+}
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for name, commands in CASES.items():
+            for length in (25_000, 100_000):
+                schedule = {
+                    "version": 1,
+                    "buffers": dict.fromkeys("abc", SIZE),
+                    "commands": list(islice(commands(), length)),
+                }
+                (path := Path(folder) / "schedule.json").write_text(json.dumps(schedule))
+                found, cost = run_workbench("hazards", path)
+                races = f"{'' if found['race_count_exact'] else 'at least '}{found['race_count']} races"
+                print(f"{name}, {length} commands, {races}: {cost}")

@@ -1,0 +1,46 @@
+"""Runs the tests' two-stream programs under `wb.hazards.record`, and under torch's CUDA sanitizer. Needs a GPU.
+
+python -m benchmarks.sanitizer_verdicts data/sanitizer/h100.json
+"""
+
+import contextlib
+import dataclasses
+import io
+import json
+import multiprocessing
+import sys
+from datetime import date
+from pathlib import Path
+
+import torch
+
+import workbench as wb
+from tests.workbench_tests.stream_programs import PROGRAMS, arguments
+from workbench import shipped
+from workbench.overlaps.records import Verdict, Verdicts
+
+
+def by_the_sanitizer(title: str) -> bool:
+    """It cannot be stopped or reset, so each program gets a process."""
+    from torch.cuda import _sanitizer
+
+    _sanitizer.enable_cuda_sanitizer()
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            PROGRAMS[title][0](*arguments())
+    except _sanitizer.CUDASanitizerErrors:
+        return True
+    return False
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1]) if len(sys.argv) == 2 else sys.exit(__doc__)
+    with multiprocessing.get_context("spawn").Pool(8, maxtasksperchild=1) as pool:
+        theirs = pool.map(by_the_sanitizer, PROGRAMS, chunksize=1)
+    verdicts = [
+        Verdict(title, truth, not wb.hazards.analyse(wb.hazards.record(fn, *arguments())).safe, found)
+        for (title, (fn, truth)), found in zip(PROGRAMS.items(), theirs, strict=True)
+    ]
+    where = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {date.today()}"
+    print(found := Verdicts(1, f"recorded on {where}, commit {(shipped.commit() or '')[:7]}", tuple(verdicts)))
+    path.write_text(json.dumps(dataclasses.asdict(found), indent=1) + "\n")

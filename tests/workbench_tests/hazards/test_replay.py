@@ -1,0 +1,107 @@
+import sys
+
+import pytest
+import torch
+
+import jit_kernels as jk
+import workbench as wb
+from workbench import overlaps, shipped
+from workbench.errors import InputError
+from workbench.hazards import Schedule, analyse
+from workbench.hazards.replaying import comparison, queues, streams
+from workbench.hazards.replaying.program import Program
+from workbench.overlaps.records import recorded_verdicts
+from workbench.reports import recorded
+
+from . import metal
+from .oracle import random_schedule
+from .test_known_races import jax_mps_169, mlx_3630
+
+EXAMPLES = {"three buffers": overlaps.like_the_published_case(3), **dict(overlaps.other_schedules())}
+
+
+@pytest.mark.parametrize("warp", [32, 64])
+def test_the_kernel_leaves_what_numpy_expects_and_a_race_changes_that(warp):
+    program = Program((analysis := analyse(random_schedule(3))).graph)
+    racing = next(one.second_command for one in analysis.races if one.kind == "read after write")
+
+    def run(jobs):
+        kernels = streams.Kernels(program, torch.device("cpu"), blocks=2)
+        for number, job in jobs:
+            kernels.launch(job, job.packed(number, 100, 0))
+        return kernels.take_output()
+
+    with jk.use("emulate", warp=warp, check=warp == 32):
+        assert run(enumerate(program.jobs)) == program.expected()
+        assert run(sorted(enumerate(program.jobs), key=lambda one: one[1].node != racing - 1)) != program.expected()
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_the_kernel_builds_for_both_vendors(target, lacking):
+    try:
+        toolchain = jk.backends.toolchain_for(target)
+    except jk.BackendError as error:
+        lacking(error)
+    source = queues.SHADER.with_suffix(".cu")
+    (usage,) = toolchain.usage(queues.recipe_for(source, include_dirs=[shipped.DEVICE_HELPERS]))
+    assert usage.kernel == "stand_in"
+
+
+@pytest.mark.parametrize("title", EXAMPLES)
+@pytest.mark.parametrize("tracked", [False, True])
+def test_the_events_of_a_replay_give_the_simulated_timeline(title, tracked):
+    analysis = analyse(EXAMPLES[title])
+    waits, graph = streams.waits_of(analysis, tracked=tracked), analysis.graph
+    lanes = Schedule({}, at_once=analysis.schedule.at_once)
+    for node in graph.work:
+        for earlier in waits.get(node, ()):
+            lanes.wait(analysis.order.chains[node], str(earlier))
+        lanes.kernel(analysis.order.chains[node], "kernel", graph.commands[node].time_us)
+        lanes.signal(analysis.order.chains[node], str(node))
+    assert analyse(lanes).makespan_us["untracked"] == analysis.makespan_us["tracked" if tracked else "untracked"]
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    monkeypatch.setitem(sys.modules, "Metal", metal)
+    monkeypatch.setattr(comparison, "default_device", lambda: torch.device("mps"))
+    return lambda schedule: wb.hazards.replay(schedule, runs=6)
+
+
+@pytest.mark.parametrize(
+    "schedule", [EXAMPLES["three buffers"], EXAMPLES["reduction tree"], mlx_3630(True), jax_mps_169(True)]
+)
+def test_on_the_metal_stand_in_a_safe_schedule_gives_the_right_bytes(mac, schedule):
+    replay = mac(schedule)
+    assert (replay.tracked.wrong_runs, replay.untracked.wrong_runs) == (0, 0)
+
+
+def test_on_the_metal_stand_in_only_tracking_hides_a_missing_fence(mac):
+    replay = mac(jax_mps_169(False))
+    assert (replay.tracked.wrong_runs, replay.untracked.wrong_runs, replay.untracked.first_wrong) == (0, 6, 2)
+
+
+def test_a_schedule_that_could_hang_is_not_replayed():
+    (schedule := Schedule({})).wait(0, "never", 1)
+    with pytest.raises(InputError, match="could hang"):
+        wb.hazards.replay(schedule)
+
+
+@pytest.mark.any_gpu
+@pytest.mark.parametrize("title", EXAMPLES)
+def test_on_a_gpu_both_modes_give_the_right_bytes(title):
+    replay = wb.hazards.replay(EXAMPLES[title], runs=6)
+    assert (replay.tracked.wrong_runs, replay.untracked.wrong_runs) == (0, 0)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_removed_wait_corrupts_the_kernel_that_was_named():
+    broken = overlaps.with_a_wait_removed(EXAMPLES["three buffers"], "decoded", 2)
+    assert wb.hazards.replay(broken.schedule, runs=6).untracked.first_wrong == broken.races[0].second_command
+
+
+def test_the_recorded_corruption_is_the_named_race_and_the_recorded_verdicts_are_right():
+    (replay,) = recorded("hazards").figure("corrupted", list[comparison.Replay])
+    broken = overlaps.with_a_wait_removed(overlaps.like_the_published_case(), "decoded", 7)
+    assert replay.untracked.first_wrong == broken.races[0].second_command
+    assert all(one.ours == one.truth for one in recorded_verdicts().verdicts)

@@ -1,0 +1,173 @@
+"""A schedule from live PyTorch code: ops from the dispatcher, and events and synchronisation from torch's GPU trace."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import count, product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.cuda import _gpu_trace
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.errors import InputError
+from workbench.hazards.commands import DEFAULT_US, HOST, Command, Stream
+from workbench.hazards.ranges import Range
+from workbench.hazards.schedule import Schedule
+from workbench.measure.accesses import accesses_of, is_dense
+from workbench.measure.stopwatch import Stopwatch
+from workbench.measure.tensors import byte_axes, tensors_in
+from workbench.measure.watching import Watcher
+
+__all__: list[str] = []
+
+MOST_RANGES = 256
+"""Of one view. Past that, its gaps count as touched."""
+
+_recorders: list["Recorder"] = []
+
+
+def record(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Schedule:
+    if not torch.cuda.is_available():
+        raise InputError("recording needs a CUDA or ROCm device. Without one, build a Schedule by hand.")
+    _listen()
+    with (recorder := Recorder()).stopwatch.running():
+        _recorders.append(recorder)
+        try:
+            with recorder:
+                fn(*args, **kwargs)
+        finally:
+            _recorders.remove(recorder)
+    return recorder.schedule()
+
+
+@cache
+def _listen() -> None:
+    """torch offers no way to stop."""
+
+    def tell(news: str, *handles: int) -> None:
+        for recorder in _recorders:
+            getattr(recorder, news)(*handles)
+
+    torch.cuda.init()
+    torch._C._activate_gpu_trace()
+    for news in (
+        "event_record",
+        "event_wait",
+        "event_synchronization",
+        "stream_synchronization",
+        "device_synchronization",
+    ):
+        getattr(_gpu_trace, f"register_callback_for_{news}")(partial(tell, news))
+
+
+@dataclass
+class _Storage:
+    name: str
+    address: int
+    size: int
+    pool: Stream | None
+    """The stream for which the allocator would reuse its memory at once. None if we cannot tell, or it would wait."""
+
+
+class Recorder(Watcher):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stopwatch = Stopwatch()
+        self._commands: dict[int, Command] = {}
+        self._numbers, self._storages, self._live = count(), list[_Storage](), WeakIdKeyDictionary()
+        self._streams: dict[int, int] = {}
+        self._events: dict[int, str] = {}
+
+    def stream_of(self, tensors: list[Tensor]) -> int | None:
+        """The handle of the stream on which an op runs; None on the host."""
+        return next((torch.cuda.current_stream(one.device).cuda_stream for one in tensors if one.is_cuda), None)
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.stopwatch.lap(number := next(self._numbers)):  # before any synchronisation within it
+            result = op(*args, **kwargs)
+        given, made = ([one for one in tensors_in(nest) if is_dense(one)] for nest in ((args, kwargs), result))
+        if (handle := self.stream_of(made + given)) is None or not isinstance(op, torch._ops.OpOverload):
+            return result
+        stream = self._stream(handle)
+        for tensor in given:
+            self._storage(tensor, None)
+        for tensor in made:
+            self._storage(tensor, stream)
+        if op is torch.ops.aten.record_stream.default:
+            self._storage(args[0], None).pool = None
+        if (found := accesses_of(op, args, kwargs, result)) and not found.view:
+            reads, writes = (
+                tuple(span for _, one in named for span in self._ranges(one)) for named in (found.read, found.written)
+            )
+            name = found.given["kernel"] if found.name == "launch" else op._schema.name
+            self._commands[number] = Command("kernel", stream, name, None, DEFAULT_US, reads, writes)
+        return result
+
+    def event_record(self, event: int, stream: int) -> None:
+        self._add("signal", self._stream(stream), self._events.setdefault(event, f"event {len(self._events) + 1}"))
+
+    def event_wait(self, event: int, stream: int) -> None:
+        if event in self._events:  # or it was recorded before we began
+            self._add("wait", self._stream(stream), self._events[event])
+
+    def event_synchronization(self, event: int) -> None:
+        if event in self._events:
+            self._add("wait", HOST, self._events[event])
+
+    def stream_synchronization(self, stream: int) -> None:
+        self._add("signal", self._stream(stream), "synchronize")
+        self._add("wait", HOST, "synchronize")
+
+    def device_synchronization(self) -> None:
+        for stream in self._streams:
+            self.stream_synchronization(stream)
+
+    def schedule(self) -> Schedule:
+        """Storages that were allocated on one stream lie in one heap, at their addresses, so that reuse shows."""
+        pools = {one.pool for one in self._storages} - {None}
+        bases = {pool: min(one.address for one in self._storages if one.pool == pool) for pool in pools}
+        buffers, heaps = {}, dict[str, int]()
+        for one in self._storages:
+            buffers[one.name] = fields = dict[str, Any](size=one.size)
+            if one.pool is not None:
+                fields |= {"heap": (heap := f"pool of stream {one.pool}"), "offset": one.address - bases[one.pool]}
+                heaps[heap] = max(heaps.get(heap, 0), fields["offset"] + one.size)
+        times = (self.stopwatch.on_the_card(set(self._commands)) or [{}])[0]
+        commands = (
+            one._replace(time_us=times.get(number, one.time_us)) for number, one in sorted(self._commands.items())
+        )
+        return Schedule(buffers, heaps).with_commands(commands)
+
+    def _add(self, kind: str, stream: Stream, name: str) -> None:
+        self._commands[next(self._numbers)] = Command(kind, stream, name)
+
+    def _stream(self, handle: int) -> int:
+        return self._streams.setdefault(handle, len(self._streams))
+
+    def _storage(self, tensor: Tensor, pool: Stream | None) -> _Storage:
+        storage = tensor.untyped_storage()
+        known: _Storage | None = self._live.get(storage)
+        if known is None or (known.address, known.size) != (storage.data_ptr(), storage.nbytes()):  # it was resized
+            name = f"tensor {len(self._storages) + 1} ({'×'.join(map(str, tensor.shape))})"
+            pool = pool if storage.nbytes() and self.stream_of([tensor]) is not None else None
+            known = self._live[storage] = _Storage(name, storage.data_ptr(), storage.nbytes(), pool)
+            self._storages.append(known)
+        return known
+
+    def _ranges(self, tensor: Tensor) -> Iterator[Range]:
+        if is_dense(tensor) and tensor.numel():
+            yield from ranges_of(self._storage(tensor, None).name, tensor)
+
+
+def ranges_of(buffer: str, tensor: Tensor) -> list[Range]:
+    """Exactly its bytes: a run, repeated along its longest other axis, for each index of the rest."""
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    (run, _), *axes = byte_axes(tensor.shape, tensor.stride(), tensor.itemsize)
+    *rest, (repeats, stride) = sorted(axes) or [(1, 0)]
+    if math.prod(extent for extent, _ in rest) > MOST_RANGES:
+        return [Range.of(buffer, start, start + run + sum((extent - 1) * step for extent, step in axes))]
+    starts = (start + sum(offsets) for offsets in product(*(range(0, extent * step, step) for extent, step in rest)))
+    return [Range.of(buffer, first, first + run, stride, repeats) for first in starts]

@@ -1,0 +1,3 @@
+"""A schedule on a real GPU, with kernels that stand in for its own."""
+
+__all__: list[str] = []
