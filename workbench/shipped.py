@@ -11,7 +11,6 @@ _PACKAGE = Path(__file__).resolve().parent
 ROOT = _PACKAGE if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent
 NOTEBOOKS = ROOT / "notebooks"
 DATA = ROOT / "data"
-DEVICE_HELPERS = _PACKAGE.parent / "jit_kernels" / "include"
 
 
 def commit() -> str | None:

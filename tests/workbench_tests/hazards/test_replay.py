@@ -5,7 +5,7 @@ import torch
 
 import jit_kernels as jk
 import workbench as wb
-from workbench import overlaps, shipped
+from workbench import overlaps
 from workbench.errors import InputError
 from workbench.hazards import Schedule, analyse
 from workbench.hazards.replaying import comparison, queues, streams
@@ -43,7 +43,7 @@ def test_the_kernel_builds_for_both_vendors(target, lacking):
     except jk.BackendError as error:
         lacking(error)
     source = queues.SHADER.with_suffix(".cu")
-    (usage,) = toolchain.usage(queues.recipe_for(source, include_dirs=[shipped.DEVICE_HELPERS]))
+    (usage,) = toolchain.usage(queues.recipe_for(source))
     assert usage.kernel == "stand_in"
 
 

@@ -14,7 +14,6 @@ from workbench.errors import CheckError, InputError
 from workbench.hazards.analysis import Analysis
 from workbench.hazards.commands import HOST, Command, Stream
 from workbench.hazards.replaying.program import SLOTS, THREADS, Job, Output, Program
-from workbench.shipped import DEVICE_HELPERS
 
 __all__: list[str] = []
 
@@ -145,7 +144,7 @@ class Queues:
         return self._gpu.newBufferWithLength_options_(size, metal.MTLResourceStorageModeShared | mode)
 
     def _compile(self) -> Any:
-        text = program_text(recipe_for(SHADER, include_dirs=[DEVICE_HELPERS]), [])
+        text = program_text(recipe_for(SHADER), [])
         library, error = self._gpu.newLibraryWithSource_options_error_(text, None, None)
         if library is not None:
             function = library.newFunctionWithName_("stand_in")

@@ -16,7 +16,6 @@ from workbench.hazards.replaying.program import SLOTS, THREADS, Job, Output, Pro
 from workbench.hazards.tracking import imposed_by_tracking
 from workbench.measure.clocks import clock_for
 from workbench.measure.machine import device_name
-from workbench.shipped import DEVICE_HELPERS
 
 __all__: list[str] = []
 
@@ -28,9 +27,7 @@ class Kernels:
     """A program's memory on a device, and its launches."""
 
     def __init__(self, program: Program, device: torch.device, blocks: int = 1) -> None:
-        self._launch = jk.load(Path(__file__).with_name("stand_in.cu"), include_dirs=[DEVICE_HELPERS]).stand_in[
-            blocks, THREADS
-        ]
+        self._launch = jk.load(Path(__file__).with_name("stand_in.cu")).stand_in[blocks, THREADS]
         self._memories = {
             name: torch.zeros(size, dtype=torch.uint8, device=device) for name, size in program.sizes.items()
         }
