@@ -49,6 +49,10 @@ def interleaved() -> Commands:
     )
 
 
+def columns() -> Commands:
+    return (kernel(n % STREAMS, *([name, 64 * n, 64 * n + 64, 2**23, 16] for name in "ab")) for n in count())
+
+
 def one_range() -> Commands:
     return (kernel(n % STREAMS, ["a", 0, 64], ["a", 0, 64]) for n in count())
 
@@ -61,6 +65,7 @@ CASES: dict[str, Callable[[], Commands]] = {
     "ordered by events": in_turn,
     "disjoint ranges": apart,
     "interleaved strides": interleaved,
+    "columns": columns,
     "a flood on one range": one_range,
     "a flood on random ranges": random_ranges,
 }

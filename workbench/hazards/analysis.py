@@ -10,7 +10,7 @@ from workbench.hazards import least
 from workbench.hazards.clocks import Order
 from workbench.hazards.collector import collector_paused
 from workbench.hazards.conflicts import Conflicts
-from workbench.hazards.events import Problem
+from workbench.hazards.events import USED_LATE, Problem
 from workbench.hazards.graph import Graph
 from workbench.hazards.races import Race, Races, find_races
 from workbench.hazards.schedule import Schedule
@@ -38,7 +38,7 @@ class Analysis(Tabular):
 
     @property
     def problems(self) -> list[Problem]:
-        """Deadlocks, waits that are never signalled, and fences that Metal forbids."""
+        """Deadlocks, waits that are never signalled, fences that Metal forbids, and uses after a free."""
         return self.graph.problems
 
     @property
@@ -66,6 +66,8 @@ class Analysis(Tabular):
     @collector_paused()
     def least_synchronised(self) -> Schedule:
         """With the fewest events, fences and barriers that order every conflict though nothing is tracked."""
+        if late := [problem.message for problem in self.problems if problem.kind == USED_LATE]:
+            raise InputError(f"{printable(late[0])} Move that free first.")
         return least.rewritten(self.graph, self.conflicts.needs, self._waits)
 
     @cached_property
@@ -156,7 +158,10 @@ class Analysis(Tabular):
             notes += [f"And {len(races.groups) - _SHOWN} smaller groups."] * (len(races.groups) > _SHOWN)
             notes.append("The first: {}: {} and {}, at {}. To mend it: {}.".format(*_cells(races.listed[0])))
         else:
-            headers, rows = ["kind", "first", "second", "bytes", "to mend it"], list(map(_cells, races.listed))
+            headers, rows = (
+                ["kind", "first", "second", "bytes", "to mend it"],
+                list(map(_cells, dict.fromkeys(races.listed))),
+            )
         if untracked.count > races.count:
             more = next((race for race in untracked.listed if race not in races.listed), untracked.listed[0])
             told = "{}: {} and {}, at {}. To mend it: {}.".format(*_cells(more))
@@ -164,7 +169,7 @@ class Analysis(Tabular):
         elif self.safe:
             notes.append("Every conflict is ordered without tracking, so it is safe to turn that off.")
         notes.append(f"Waits for events: {self._waits_given} given, {self.waits_needed} needed.")
-        if spare:
+        if spare and not untracked.count:  # beside a race, such a wait may only be misplaced
             listed = ", ".join(map(str, spare[:_SHOWN])) + f" and {len(spare) - _SHOWN} more" * (len(spare) > _SHOWN)
             notes.append(f"These waits are redundant: command{'s' * (len(spare) > 1)} {listed}.")
         title = f"{'' if races.exact else 'At least '}{races.count or 'No'} race{'s' * (races.count != 1)}"

@@ -16,7 +16,7 @@ Clock = dict[int, int]
 """By chain, its latest kernel that has surely ended. Clocks are shared, and never changed."""
 
 NO_CHAIN = -1
-MOST_CHAINS, MOST_ENTRIES = 1024, 12_000_000
+MOST_CHAINS, MOST_ENTRIES = 4096, 12_000_000
 
 
 class Order:

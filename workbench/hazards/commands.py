@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from workbench.errors import InputError, first_problem
@@ -40,11 +40,15 @@ class Command(NamedTuple):
         return fields if self.value is None else fields | {"value": self.value}
 
 
+def _no_bool(value: Any) -> Any:
+    return None if isinstance(value, bool) else value
+
+
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
 class _Fields(TypedDict, total=False):
     stream: Any
     kernel: Name
-    time_us: Annotated[float, Field(ge=0, le=1e15)]
+    time_us: Annotated[float, Field(ge=0, le=1e15), BeforeValidator(_no_bool)]
     reads: list[Any]
     writes: list[Any]
     signal: Name

@@ -10,6 +10,7 @@ from workbench.hazards.commands import HOST, Command, Stream
 __all__: list[str] = []
 
 NEVER_SIGNALLED, DEADLOCK, FORBIDDEN = "never signalled", "deadlock", "forbidden fence"
+USED_LATE = "use after free"
 Releases = dict[int, tuple[int, ...]]
 """By a wait's place: any one of these lets it pass."""
 

@@ -1,11 +1,12 @@
 """What each command must follow. Its nodes are the commands, numbered in an order in which they could run."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from workbench.hazards.commands import HOST, Command, Stream
-from workbench.hazards.events import pair_up, running_order
+from workbench.hazards.events import USED_LATE, Problem, pair_up, running_order
 from workbench.hazards.schedule import Schedule
 
 __all__: list[str] = []
@@ -26,6 +27,7 @@ class Graph:
         }
         """A wait follows one of these, at least."""
         self.work = [node for node, command in enumerate(self.commands) if command.kind in ("kernel", "free")]
+        self.problems += self._uses_after_free()
         self.follows: list[Nodes] = []
         """A node follows all of these."""
         self.pass_of: list[int] = []
@@ -44,6 +46,17 @@ class Graph:
                 follows += (before,)
             self.follows.append(follows)
             self.pass_of.append(node if queue.opened is None else queue.opened)
+
+    def _uses_after_free(self) -> Iterator[Problem]:
+        """Of a kernel that was submitted in time, but is held up until after the free."""
+        freed: dict[str, int] = {}
+        for node in self.work:
+            command = self.commands[node]
+            if command.kind == "free":
+                freed[command.name] = self.number(node)
+            for name in freed.keys() & {span.buffer for span in command.reads + command.writes} if freed else ():
+                message = f"Command {self.number(node)} can still be waiting when command {freed[name]} frees {name}."
+                yield Problem(USED_LATE, (self.number(node), freed[name]), message)
 
     @cached_property
     def passes(self) -> dict[int, list[int]]:

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from workbench.hazards.clocks import Order
 from workbench.hazards.commands import HOST, Stream
-from workbench.hazards.conflicts import FREE, READ, WRITE, Access, Conflicts, Track
+from workbench.hazards.conflicts import FREE, READ, WRITE, Access, Conflicts
 from workbench.hazards.graph import Graph
 from workbench.hazards.ranges import first_overlap
+from workbench.hazards.tracks import Track
 from workbench.traces.timeline import groups_of
 
 __all__: list[str] = []
@@ -159,5 +160,7 @@ def _race(graph: Graph, *accesses: Access) -> Race:
     else:
         waiter = "the host" if other.stream == HOST else f"stream {other.stream}"
         mend = f"signal on stream {one.stream} {after}, and wait on {waiter} {before}"
+        if not (graph.pass_of[first.node] == first.node and graph.pass_of[second.node] == second.node):
+            mend += ", between encoders"
     name = other.name if other.kind == "kernel" else f"free {other.name}"
     return Race(f"{second.way} after {first.way}", one.name, name, *numbers, (first.given.buffer, start, stop), mend)

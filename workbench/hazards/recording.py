@@ -1,10 +1,12 @@
 """A schedule from live PyTorch code: ops from the dispatcher, and events and synchronisation from torch's GPU trace."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count, product
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,7 +25,7 @@ from workbench.measure.watching import Watcher
 
 __all__: list[str] = []
 
-MOST_RANGES = 256
+MOST_RANGES = 4096
 """Of one view. Past that, its gaps count as touched."""
 
 _recorders: list["Recorder"] = []
@@ -68,8 +70,8 @@ class _Storage:
     name: str
     address: int
     size: int
-    pool: Stream | None
-    """The stream for which the allocator would reuse its memory at once. None if we cannot tell, or it would wait."""
+    guarded: bool = False
+    """By `record_stream`, after which the allocator waits before it uses the memory again."""
 
 
 class Recorder(Watcher):
@@ -92,12 +94,8 @@ class Recorder(Watcher):
         if (handle := self.stream_of(made + given)) is None or not isinstance(op, torch._ops.OpOverload):
             return result
         stream = self._stream(handle)
-        for tensor in given:
-            self._storage(tensor, None)
-        for tensor in made:
-            self._storage(tensor, stream)
         if op is torch.ops.aten.record_stream.default:
-            self._storage(args[0], None).pool = None
+            self._storage(args[0]).guarded = True
         if (found := accesses_of(op, args, kwargs, result)) and not found.view:
             reads, writes = (
                 tuple(span for _, one in named for span in self._ranges(one)) for named in (found.read, found.written)
@@ -126,15 +124,19 @@ class Recorder(Watcher):
             self.stream_synchronization(stream)
 
     def schedule(self) -> Schedule:
-        """Storages that were allocated on one stream lie in one heap, at their addresses, so that reuse shows."""
-        pools = {one.pool for one in self._storages} - {None}
-        bases = {pool: min(one.address for one in self._storages if one.pool == pool) for pool in pools}
-        buffers, heaps = {}, dict[str, int]()
-        for one in self._storages:
-            buffers[one.name] = fields = dict[str, Any](size=one.size)
-            if one.pool is not None:
-                fields |= {"heap": (heap := f"pool of stream {one.pool}"), "offset": one.address - bases[one.pool]}
-                heaps[heap] = max(heaps.get(heap, 0), fields["offset"] + one.size)
+        """Storages whose memory overlaps lie in a heap, so that the allocator's reuse shows."""
+        buffers: dict[str, Any] = {one.name: one.size for one in self._storages}
+        groups: list[list[_Storage]] = []
+        reached = 0
+        for one in sorted((one for one in self._storages if one.size and not one.guarded), key=attrgetter("address")):
+            groups += [[]] if one.address >= reached else []
+            groups[-1].append(one)
+            reached = max(reached, one.address + one.size)
+        heaps = {}
+        for group in (group for group in groups if len(group) > 1):
+            heap, base = f"memory of {group[0].name}", group[0].address
+            heaps[heap] = max(one.address + one.size for one in group) - base
+            buffers |= {one.name: {"size": one.size, "heap": heap, "offset": one.address - base} for one in group}
         times = (self.stopwatch.on_the_card(set(self._commands)) or [{}])[0]
         commands = (
             one._replace(time_us=times.get(number, one.time_us)) for number, one in sorted(self._commands.items())
@@ -147,19 +149,18 @@ class Recorder(Watcher):
     def _stream(self, handle: int) -> int:
         return self._streams.setdefault(handle, len(self._streams))
 
-    def _storage(self, tensor: Tensor, pool: Stream | None) -> _Storage:
+    def _storage(self, tensor: Tensor) -> _Storage:
         storage = tensor.untyped_storage()
         known: _Storage | None = self._live.get(storage)
         if known is None or (known.address, known.size) != (storage.data_ptr(), storage.nbytes()):  # it was resized
             name = f"tensor {len(self._storages) + 1} ({'×'.join(map(str, tensor.shape))})"
-            pool = pool if storage.nbytes() and self.stream_of([tensor]) is not None else None
-            known = self._live[storage] = _Storage(name, storage.data_ptr(), storage.nbytes(), pool)
+            known = self._live[storage] = _Storage(name, storage.data_ptr(), storage.nbytes())
             self._storages.append(known)
         return known
 
     def _ranges(self, tensor: Tensor) -> Iterator[Range]:
         if is_dense(tensor) and tensor.numel():
-            yield from ranges_of(self._storage(tensor, None).name, tensor)
+            yield from ranges_of(self._storage(tensor).name, tensor)
 
 
 def ranges_of(buffer: str, tensor: Tensor) -> list[Range]:
@@ -168,6 +169,7 @@ def ranges_of(buffer: str, tensor: Tensor) -> list[Range]:
     (run, _), *axes = byte_axes(tensor.shape, tensor.stride(), tensor.itemsize)
     *rest, (repeats, stride) = sorted(axes) or [(1, 0)]
     if math.prod(extent for extent, _ in rest) > MOST_RANGES:
+        warnings.warn(f"a view of {buffer} is too ragged, so its gaps count as touched.", stacklevel=1)
         return [Range.of(buffer, start, start + run + sum((extent - 1) * step for extent, step in axes))]
     starts = (start + sum(offsets) for offsets in product(*(range(0, extent * step, step) for extent, step in rest)))
     return [Range.of(buffer, first, first + run, stride, repeats) for first in starts]

@@ -50,6 +50,9 @@ class Schedule:
         self.buffers, self.heaps, self.at_once = _memories("buffers", buffers), _memories("heaps", heaps or {}), at_once
         if at_once is not None and (type(at_once) is not int or at_once < 1):
             raise InputError(f"at_once: it is {at_once!r:.40}; give a number of kernels, at least 1.")
+        for name, heap in self.heaps.items():
+            if heap.heap or heap.offset:
+                raise InputError(printable(f"heaps: {name}: a heap has only a size and tracked."))
         for name, buffer in self.buffers.items():
             self._check_place(name, buffer)
         self.commands: list[Command] = []
@@ -147,7 +150,10 @@ class Schedule:
         return given._replace(buffer=buffer.heap, start=given.start + buffer.offset, stop=given.stop + buffer.offset)
 
     def is_tracked(self, memory: str) -> bool:
-        return bool(self.heaps[memory].tracked) if memory in self.heaps else self.buffers[memory].tracked is not False
+        if memory in self.heaps:
+            return bool(self.heaps[memory].tracked)
+        buffer = self.buffers[memory]
+        return self.is_tracked(buffer.heap) if buffer.heap else buffer.tracked is not False
 
     def save(self, path: str | os.PathLike[str]) -> None:
         def spelled(memories: dict[str, Memory]) -> dict[str, Any]:
@@ -191,7 +197,7 @@ class Schedule:
         if isinstance(given, str):
             given = given, 0, self._buffer(given).size
         if not isinstance(given, list | tuple) or len(given) not in (3, 5):
-            raise InputError(f"{given!r:.60} is not [buffer, start, stop] or [buffer, start, stop, stride, count]")
+            raise InputError(f'{given!r:.60} is no range. Give a list of them, as in [["mem", 0, 64]]')
         size = self._buffer(given[0]).size
         start, stop, stride, count = given[1:] if len(given) == 5 else (given[1], given[2], 0, 1)
         if not type(start) is type(stop) is type(stride) is type(count) is int:

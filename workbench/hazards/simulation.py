@@ -1,7 +1,6 @@
 """When each kernel would run. Waits cost nothing, and a kernel takes its own time whatever runs beside it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from heapq import heappop, heappush
@@ -11,7 +10,6 @@ from typing import NamedTuple
 from workbench.hazards.commands import Stream
 from workbench.hazards.graph import Graph
 from workbench.hazards.ranges import Range, first_overlap
-from workbench.hazards.schedule import Schedule
 from workbench.hazards.tracking import Imposed
 
 __all__: list[str] = []
@@ -77,16 +75,23 @@ class Timeline:
         found = (FalseDependency(*key, len(times), sum(times)) for key, times in costs.items())
         return sorted(found, key=lambda one: -one.cost_us)
 
-    def _conflict(self, ones: list[int], others: list[int]) -> bool:
-        commands = self.graph.commands
-        for first in ones:
-            reads, writes = commands[first].reads, commands[first].writes
-            for second in others:
-                other = commands[second]
-                if _meet(writes, other.reads + other.writes, self.graph.schedule) or _meet(
-                    reads, other.writes, self.graph.schedule
-                ):
+    def _conflict(self, *passes: list[int]) -> bool:
+        """By a sweep over both passes' ranges."""
+        commands, schedule = self.graph.commands, self.graph.schedule
+        spans = [
+            (schedule.located(span) if schedule.heaps else span, side, written)
+            for side, nodes in enumerate(passes)
+            for node in nodes
+            for written, listed in ((False, commands[node].reads), (True, commands[node].writes))
+            for span in listed
+        ]
+        reaching: list[tuple[Range, int, bool]] = []
+        for span, side, written in sorted(set(spans)):
+            reaching = [one for one in reaching if one[0].buffer == span.buffer and one[0].end > span.start]
+            for other, its_side, its_written in reaching:
+                if its_side != side and (written or its_written) and first_overlap(span, other):
                     return True
+            reaching.append((span, side, written))
         return False
 
     @cached_property
@@ -99,21 +104,6 @@ class Timeline:
     def _bar(self, node: int) -> Bar:
         command, end = self.graph.commands[node], self.ends[node]
         return Bar(self.graph.number(node), command.name, command.stream, end - command.time_us, end)
-
-
-def _meet(ones: Sequence[Range], others: Sequence[Range], schedule: Schedule) -> bool:
-    if schedule.heaps:
-        ones, others = list(map(schedule.located, ones)), list(map(schedule.located, others))
-    for one in ones:
-        for other in others:
-            if (
-                one.buffer == other.buffer
-                and one.start < other.end
-                and other.start < one.end
-                and first_overlap(one, other)
-            ):
-                return True
-    return False
 
 
 class Simulator:

@@ -124,7 +124,7 @@ def test_a_malformed_schedule_gets_one_message(run, document, words):
 
 def test_too_wide_a_schedule_is_refused(run):
     result = run(SAFE | {"commands": [{"stream": n, "kernel": "k"} for n in range(5000)]})
-    assert (result.exit_code, "The limit is 1024" in result.output) == (2, True)
+    assert (result.exit_code, "The limit is 4096" in result.output) == (2, True)
 
 
 @pytest.mark.parametrize("options", [{"metal": True}, {"values": True}], ids=str)

@@ -78,8 +78,18 @@ def pytorch_192141(mended):
     [
         (mlx_3630, "write after read", 0, "a barrier before command 3"),
         (jax_mps_169, "write after read", 0, "update a fence after command 2, and wait for it before command 5"),
-        (mlx_3144, "read after write", 0, "signal on stream 0 after command 2, and wait on stream 1 before command 9"),
-        (mlx_3461, "free after read", 0, "signal on stream 0 after command 2, and wait on the host before command 3"),
+        (
+            mlx_3144,
+            "read after write",
+            0,
+            "signal on stream 0 after command 2, and wait on stream 1 before command 9, between encoders",
+        ),
+        (
+            mlx_3461,
+            "free after read",
+            0,
+            "signal on stream 0 after command 2, and wait on the host before command 3, between encoders",
+        ),
         (llama_cpp_2757, "write after read", 32, "a barrier before command 3"),
         (
             pytorch_192141,
@@ -128,3 +138,20 @@ def test_waits_that_cannot_work(steps, kind, words):
     problems = analyse(schedule).problems
     assert [problem.kind for problem in problems] == [kind] * bool(kind)
     assert all(words in problem.message for problem in problems)
+
+
+def test_a_kernel_that_is_held_up_past_a_free():
+    (schedule := Schedule({"x": 64})).wait(0, "go", 1)
+    schedule.kernel(0, "late", reads=["x"])
+    schedule.free(1, "x")
+    schedule.signal(1, "go", 1)
+    assert [(problem.kind, problem.commands) for problem in analyse(schedule).problems] == [("use after free", (2, 3))]
+
+
+@pytest.mark.parametrize(("freed", "races"), [("old", []), ("new", ["free after write"])])
+def test_a_free_concerns_its_own_buffer_and_not_one_that_shares_its_heap(freed, races):
+    schedule = Schedule({name: {"size": 64, "heap": "arena"} for name in ("old", "new")}, {"arena": 64})
+    schedule.kernel("host", "first", writes=["old"])
+    schedule.kernel(0, "second", writes=["new"])
+    schedule.free("host", freed)
+    assert [race.kind for race in analyse(schedule).races] == races

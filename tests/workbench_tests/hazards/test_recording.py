@@ -57,3 +57,17 @@ def test_what_torch_reports_orders_two_streams(news, part, overlaps):
     analysis = wb.hazards.analyse(recorder.schedule())
     expected = [("aten::neg_", "aten::sum")] * (overlaps and news in ("nothing", "early event"))
     assert ([(race.first, race.second) for race in analysis.races], analysis.problems) == (expected, [])
+
+
+def test_two_storages_over_one_memory_race():
+    memory = torch.rand(64).numpy()
+    first, second = torch.from_numpy(memory), torch.from_numpy(memory[8:])
+    with (recorder := OnTheCpu()):
+        first.neg_()
+        recorder.stream = 1
+        second.neg_()
+    assert [race.range[1:] for race in wb.hazards.analyse(recorder.schedule()).races] == [
+        (32, 256),
+        (32, 256),
+        (32, 256),
+    ]
