@@ -12,6 +12,7 @@ import torch
 
 from jit_kernels import backends
 from jit_kernels.errors import BackendError
+from jit_kernels.toolchain import sources
 from jit_kernels.toolchain.interface import Function, Library, Recipe, Shape, Toolchain
 from jit_kernels.toolchain.recipes import canonical, recipe_for
 from jit_kernels.toolchain.sight import launch_in_sight
@@ -49,6 +50,8 @@ def load(
     backends.toolchain.cache_clear()  # the compiler may have changed since the last load
     module = Module({suffix: recipe}, backends.toolchain_for(arch) if arch else None)
     module._library(module._toolchain())
+    for witness in sources.witnesses:
+        witness(recipe.sources)
     return module
 
 

@@ -7,7 +7,7 @@ awkward in their paths never reaches a command line.
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,9 @@ __all__: list[str] = []
 HELPERS = Path(__file__).resolve().parents[1] / "include"
 MAX_FILES = 2000
 MAX_FILE_BYTES = 16 << 20
+
+witnesses: list[Callable[[Sequence["Source"]], None]] = []
+"""Called with the files of each source that a user loads."""
 
 _INCLUDE = re.compile(
     r"(?P<head>^[ \t]*#[ \t]*include[ \t]*|\b__has_include\s*\(\s*)"

@@ -1,0 +1,45 @@
+"""The command line: parse, call, print. Commands import what they need, so that `--help` is instant."""
+
+import dataclasses
+import json
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from workbench.cli import files, kernels, notebooks, plans, reports, sweeps
+from workbench.errors import CheckError, InputError
+
+__all__ = ["main"]
+
+
+class _Commands(click.Group):
+    """Ends a command that went badly with one message and its exit status."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # Told to terminate, a command cleans up as it does after Ctrl-C.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            message, status = f"Error: {error}", 2
+        except CheckError as error:
+            message, status = f"Failed: {error}", 1
+        except KeyboardInterrupt:
+            message, status = "Interrupted.", 130
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+        click.echo(message, err=True)
+        raise click.exceptions.Exit(status)
+
+
+_COMMANDS = (
+    *(reports.report, reports.compare, sweeps.sweep, notebooks.new, notebooks.lab),
+    *(kernels.doctor, kernels.resources, kernels.bench, plans.plan, files.roofline, files.hazards),
+)
+
+
+@click.group(cls=_Commands, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+def main() -> None:
+    """Write a GPU kernel, check it, measure it against the card's limit, and publish the report."""

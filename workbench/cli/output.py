@@ -1,0 +1,15 @@
+"""How a command prints JSON."""
+
+import dataclasses
+import json
+from typing import Any
+
+import click
+
+__all__: list[str] = []
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
+
+
+def json_text(**content: Any) -> str:
+    return json.dumps({"version": 1, **content}, indent=1, default=dataclasses.asdict)
