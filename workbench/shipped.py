@@ -14,11 +14,32 @@ DATA = ROOT / "data"
 
 
 def commit() -> str | None:
-    if commit := os.environ.get("WORKBENCH_COMMIT", "").strip():
-        return commit
-    # Without this test, git would answer for whatever repository the installed package lies in.
-    if (ROOT / ".git").exists():
-        with suppress(OSError, subprocess.CalledProcessError):
-            command = ["git", "-C", str(ROOT), "rev-parse", "HEAD"]
-            return subprocess.run(command, capture_output=True, check=True, text=True).stdout.strip()
+    return _declared_commit() or (git(ROOT, "rev-parse", "HEAD") if _is_checkout() else None)
+
+
+def dirty() -> bool | None:
+    """None if the commit is unknown, or does not come from the checkout."""
+    return has_changes(ROOT) if _is_checkout() and not _declared_commit() else None
+
+
+def has_changes(folder: Path) -> bool | None:
+    """In its repository's tracked files. Others do not count, since a report is one of them."""
+    changes = git(folder, "status", "--porcelain", "--untracked-files=no")
+    return None if changes is None else bool(changes)
+
+
+def git(folder: Path, *words: str) -> str | None:
+    """Its answer, or None without git or a repository."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", str(folder), *words]
+        return os.fsdecode(subprocess.run(command, capture_output=True, check=True, timeout=60).stdout).strip()
     return None
+
+
+def _declared_commit() -> str:
+    return os.environ.get("WORKBENCH_COMMIT", "").strip()
+
+
+def _is_checkout() -> bool:
+    # Without this test, git would answer for whatever repository the installed package lies in.
+    return (ROOT / ".git").exists()

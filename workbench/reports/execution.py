@@ -14,7 +14,8 @@ from nbformat import NotebookNode
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import NotebookExecutionManager
 
-from workbench.reports import figures, parameters
+from workbench import provenance
+from workbench.reports import parameters
 from workbench.reports.kernel import running_kernel
 from workbench.reports.topics import Topic
 
@@ -27,7 +28,8 @@ _SILENT = logging.Logger(__name__, logging.CRITICAL)
 @dataclass(frozen=True)
 class Execution:
     notebook: NotebookNode
-    figures: dict[str, Any]
+    published: dict[str, dict[str, Any]]
+    """By kind, then by name."""
     failure: str | None
 
 
@@ -54,7 +56,7 @@ def execute(topic: Topic, timeout: float) -> Execution:
         progress.cleanup_pbar()
     progress.notebook_complete()
     client.set_widgets_metadata()
-    return Execution(notebook, client.figures, client.failure)
+    return Execution(notebook, client.published, client.failure)
 
 
 class _MuteOutputWidget(OutputWidget):
@@ -70,7 +72,7 @@ class _Client(PapermillNotebookClient):
     def __init__(self, progress: NotebookExecutionManager) -> None:
         super().__init__(progress, log=_SILENT, iopub_timeout=60, startup_timeout=300, coalesce_streams=True)
         self.widget_registry = {"@jupyter-widgets/output": {"OutputModel": _MuteOutputWidget}}
-        self.figures: dict[str, Any] = {}
+        self.published: dict[str, dict[str, Any]] = {kind: {} for kind in provenance.KINDS}
         self.failure: str | None = None
         self._place = "Before the first cell"
 
@@ -98,8 +100,9 @@ class _Client(PapermillNotebookClient):
 
     def process_message(self, message: dict[str, Any], cell: NotebookNode, index: int) -> Any:
         content = message["content"]
-        if message["msg_type"] == "display_data" and figures.MIME in content["data"]:
-            self.figures |= json.loads(content["data"][figures.MIME])
+        if message["msg_type"] == "display_data":
+            for kind, entries in self.published.items():
+                entries |= json.loads(content["data"].get(provenance.mime_of(kind), "{}"))
         elif message["msg_type"] == "error" and not parameters.has_tag(cell, "raises-exception"):
             self.fail(": ".join(filter(None, [content["ename"], content["evalue"]])))
         return super().process_message(message, cell, index)

@@ -1,20 +1,13 @@
-"""Carry a figure from a notebook to its results, as an output that no front end draws."""
+"""What a notebook calls to store a figure in its results."""
 
 from collections.abc import Sequence
 from typing import Any, cast
 
-from IPython.core.getipython import get_ipython
-from pydantic import ConfigDict, TypeAdapter
-
+from workbench import provenance
 from workbench.errors import InputError
 from workbench.reports.results import recorded
 
 __all__: list[str] = []
-
-MIME = "application/vnd.kernel-workbench.figures"
-
-# JSON has no NaN or infinity. As "NaN" and "Infinity" they validate back into floats.
-_FIGURES = TypeAdapter(dict[str, Any], config=ConfigDict(ser_json_inf_nan="strings"))
 
 
 def record(name: str, value: object) -> None:
@@ -22,14 +15,12 @@ def record(name: str, value: object) -> None:
     if not (isinstance(name, str) and name):
         raise InputError(f"record: name must be text, as in record('speed', value), but is {name!r}.")
     try:
-        text = _FIGURES.dump_json({name: value}).decode()
+        provenance.publish(provenance.FIGURES, name, value)
     except ValueError as error:
         raise InputError(
             f"record: the value of {name!r} is not JSON data or dataclasses ({error}). "
             "Convert arrays and tensors with .tolist()."
         ) from None
-    if shell := get_ipython():
-        shell.display_pub.publish({MIME: text})
 
 
 def panels(topic: str, name: str, measured: Sequence[Any], kind: type | None = None) -> dict[str, Sequence[Any]]:

@@ -11,6 +11,8 @@ from tempfile import TemporaryDirectory
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import KernelManager
 
+from workbench import provenance
+
 __all__: list[str] = []
 
 _MAX_SOCKET_PATH = 100  # Bytes; macOS allows 103 and Linux 107, and each channel appends its number.
@@ -19,7 +21,8 @@ _MAX_SOCKET_PATH = 100  # Bytes; macOS allows 103 and Linux 107, and each channe
 class _ThisInterpreter(KernelSpecManager):
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        return KernelSpec(argv=[*command, "--HistoryManager.enabled=False"], language="python")
+        options = ["--HistoryManager.enabled=False", f"--ext={provenance.__name__}"]
+        return KernelSpec(argv=[*command, *options], language="python")
 
 
 @contextmanager

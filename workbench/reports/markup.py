@@ -13,7 +13,7 @@ from markupsafe import Markup
 from nbformat import NotebookNode
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
-from pygments.lexers.python import PythonLexer
+from pygments.lexers import get_lexer_by_name
 from turbohtml.clean import Policy, Sanitizer
 
 __all__: list[str] = []
@@ -75,8 +75,8 @@ def clean(html: str, folder: Path | None = None, attachments: _Attachments | Non
     return Markup(Sanitizer(replace(_POLICY, attribute_filter=embed)).sanitize(html))
 
 
-def code(source: str) -> Markup:
-    return Markup(highlight(source, PythonLexer(), HtmlFormatter(cssclass="source")))
+def code(source: str, language: str = "python") -> Markup:
+    return Markup(highlight(source, get_lexer_by_name(language), HtmlFormatter(cssclass="source")))
 
 
 def data_url(mime: str, content: bytes | str) -> str:

@@ -1,4 +1,4 @@
-"""The index and the page of a topic: single files that need no network."""
+"""The index, and the pages of a topic and of a comparison: single files that need no network."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from nbformat import NotebookNode
 
 from workbench.reports import markup, outputs
+from workbench.reports.comparison import Comparison
 from workbench.reports.parameters import INJECTED, cell_number, has_tag
 from workbench.reports.results import Results
 
@@ -27,6 +28,10 @@ _TEMPLATES.filters.update(markdown=markup.markdown, code=markup.code, outputs=ou
 
 def index_page(topics: Sequence[Results]) -> str:
     return _TEMPLATES.get_template("index.html").render(topics=topics)
+
+
+def comparison_page(comparison: Comparison) -> str:
+    return _TEMPLATES.get_template("comparison.html").render(comparison=comparison)
 
 
 def topic_page(results: Results, notebook: NotebookNode, folder: Path) -> str:

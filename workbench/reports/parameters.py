@@ -57,6 +57,16 @@ def parse(name: str, text: str, default: Any) -> Any:
         raise InputError(f"parameter {name} takes {kind}, like its default {default!r}, but got {text!r}.") from None
 
 
+def restore(name: str, value: Any, default: Any) -> Any:
+    """A value from a results file, where tuples have become lists, as its default's type."""
+    try:
+        return _restore(value, default)
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"parameter {name} was {value!r}, which does not fit its default, now {default!r}. Set it with -p."
+        ) from None
+
+
 def inject(notebook: NotebookNode, values: dict[str, Any]) -> None:
     """Set `values` in a new cell, as papermill would if it did not turn tuples into text."""
     if values:
@@ -94,6 +104,18 @@ def _convert(text: str, default: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(text)
     return value
+
+
+def _restore(value: Any, default: Any) -> Any:
+    if isinstance(default, list | tuple) and isinstance(value, list):
+        patterns = default if len(value) == len(default) else _patterns(default, len(value))
+        pairs = zip(value, patterns, strict=True)
+        return type(default)(_restore(item, pattern if default else None) for item, pattern in pairs)
+    if type(value) is type(default) or (default is None and _is_plain(value)):
+        return value
+    if {type(value), type(default)} == {int, float} and math.isfinite(value):
+        return value
+    raise ValueError(value)
 
 
 def _patterns(default: list[Any] | tuple[Any, ...], count: int) -> list[Any]:

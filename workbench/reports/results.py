@@ -1,7 +1,7 @@
 """The results file: what one run of one topic found, and where."""
 
 import json
-import re
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -12,6 +12,7 @@ from workbench import shipped
 from workbench.errors import InputError, first_problem
 from workbench.measure.machine import Machine
 from workbench.reports.jsonfile import read_object
+from workbench.reports.origins import Origin
 
 __all__: list[str] = []
 
@@ -34,6 +35,16 @@ class Results(BaseModel, frozen=True):
     parameters: dict[str, Any]
     seed: Any
     figures: dict[str, Any]
+    dirty: bool | None = None
+    """Whether the workbench's checkout differed from `commit`."""
+    notebook: Origin | None = None
+    """Of a user's own notebook."""
+    sources: dict[str, str] = {}
+    tuned: dict[str, dict[str, Any]] = {}
+
+    @property
+    def uncommitted(self) -> bool:
+        return bool(self.dirty or (self.notebook and self.notebook.dirty))
 
     @property
     def provenance(self) -> str:
@@ -55,13 +66,9 @@ class Results(BaseModel, frozen=True):
             ) from None
 
     def text(self) -> str:
-        """The file's content, with `~` for the home folder so that it can be published."""
+        """The file's content."""
         document = {"format": FORMAT, "version": VERSION, **self.model_dump(mode="json")}
-        text = json.dumps(document, indent=1, ensure_ascii=False) + "\n"
-        home = Path.home()
-        if not home.name:  # A container's home may be the root, with which every path starts.
-            return text
-        return re.sub(re.escape(json.dumps(str(home), ensure_ascii=False)[1:-1]) + r"(?![\w-])", "~", text)
+        return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
 
 
 def read_results(path: Path) -> Results:
@@ -79,6 +86,33 @@ def read_results(path: Path) -> Results:
         return Results.model_validate(document)
     except ValidationError as error:
         raise InputError(f"{path} is damaged ({first_problem(error)}). Run its report again.") from None
+
+
+def read_report(path: Path) -> dict[str, Results]:
+    """By topic, from a results file or from a folder, whose other JSON files are passed over."""
+    report: dict[str, Results] = {}
+    try:
+        files = list(filter(_holds_results, sorted(path.glob("*.json")))) if path.is_dir() else [path]
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    for file in files:
+        results = read_results(file)
+        if report.setdefault(results.topic, results) is not results:
+            raise InputError(f"{path} holds two runs of {results.topic!r}, one in {file.name}. Name one of the files.")
+    if not report:
+        raise InputError(f"{path} holds no results. Give a folder that `workbench report` wrote, or a TOPIC.json.")
+    return report
+
+
+def _holds_results(path: Path) -> bool:
+    """Damaged ones count, so that they are refused and not taken for a missing topic."""
+    try:
+        return read_object(path, "a results file").get("format") == FORMAT
+    except InputError:
+        with suppress(OSError), path.open("rb") as file:
+            if FORMAT.encode() in file.read(100):
+                return True
+        return path.with_suffix(".html").exists()
 
 
 def recorded(topic: str) -> Results:

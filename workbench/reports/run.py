@@ -1,8 +1,6 @@
 """A report from start to end: refuse what cannot work, run the topics, publish them together."""
 
 import json
-import platform
-import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from datetime import UTC, datetime
@@ -11,22 +9,28 @@ from threading import TIMEOUT_MAX
 
 from nbformat import NotebookNode
 
-from workbench import shipped
+from workbench import provenance, shipped
 from workbench.errors import InputError
 from workbench.measure import machine
-from workbench.reports import folder, markup, pages
+from workbench.reports import folder, markup, origins, pages, privacy
 from workbench.reports.execution import execute
+from workbench.reports.repeat import topics_like
 from workbench.reports.results import Results, Status
 from workbench.reports.topics import Topic, assign, find_topics
 
 __all__: list[str] = []
 
 
-def write_report(names: Sequence[str], texts: Mapping[str, str], out: Path, timeout: float) -> list[Results]:
-    """`texts` are the parameters as typed; `timeout` is the seconds that each topic may take."""
+def write_report(
+    names: Sequence[str], texts: Mapping[str, str], out: Path, timeout: float, like: Path | None = None
+) -> list[Results]:
+    """`texts` are the parameters as typed; `timeout` is the seconds that each topic may take.
+
+    `like` is an old report, whose topics and parameters stand where none are given.
+    """
     if not timeout > 0:
         raise InputError(f"--timeout must be a positive number of seconds, but is {timeout:g}.")
-    topics = assign(find_topics(names), texts)
+    topics = topics_like(like, names, texts, out) if like else assign(find_topics(names), texts)
     folder.prepare(out, topics)
     outcomes, files = [], {}
     for topic in topics:
@@ -43,30 +47,29 @@ def write_report(names: Sequence[str], texts: Mapping[str, str], out: Path, time
 def run_topic(topic: Topic, timeout: float) -> tuple[Results, NotebookNode]:
     """The results and the executed notebook. Writes nothing."""
     date, commit = datetime.now(UTC).replace(microsecond=0), shipped.commit()
+    dirty, origin = shipped.dirty(), origins.origin_of(topic.path)
     status: Status
     if reason := topic.lacks():
-        status, notebook, figures = "skipped", deepcopy(topic.notebook), {}
+        status, notebook, published = "skipped", deepcopy(topic.notebook), {}
     else:
         execution = execute(topic, timeout)
         status = "failed" if execution.failure else "passed"
-        notebook, figures = execution.notebook, execution.figures
-        reason = execution.failure and _without_host(execution.failure)
-    parameters = {**topic.defaults, **topic.overrides}
+        notebook, published, reason = execution.notebook, execution.published, execution.failure
+    parameters = {name: privacy.hidden(value) for name, value in {**topic.defaults, **topic.overrides}.items()}
     results = Results(
         topic=topic.name,
-        title=markup.title(notebook) or topic.name,
+        title=privacy.hidden(markup.title(notebook) or topic.name),
         status=status,
-        reason=reason,
+        reason=privacy.hidden(reason),
         date=date,
         commit=commit,
         machine=machine.describe(),
         parameters=parameters,
         seed=parameters.get("seed"),
-        figures=figures,
+        figures=privacy.hidden(published.get(provenance.FIGURES, {})),
+        dirty=dirty,
+        notebook=origin,
+        sources=privacy.hidden(published.get(provenance.SOURCES, {})),
+        tuned=privacy.hidden(published.get(provenance.TUNED, {})),
     )
     return results, notebook
-
-
-def _without_host(text: str) -> str:
-    host = platform.node()
-    return re.sub(rf"\b{re.escape(host)}\b", "<host>", text) if host else text
