@@ -1,6 +1,7 @@
 """What `workbench bench` does not time: a build, a cached load, a call's cost on the host, and the emulator."""
 
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from IPython import InteractiveShell
 
 import jit_kernels as jk
 
@@ -52,6 +54,21 @@ def host_costs() -> None:
         print(f"{name}: {seconds(call, number=200, repeat=15) * 1e6:.1f} µs a call")
 
 
+def edited_cell() -> None:
+    """From running a changed cell to the end of its first launch."""
+    (shell := InteractiveShell()).run_line_magic("load_ext", "workbench")
+    x = torch.zeros(32, device="cuda" if torch.cuda.is_available() else "cpu")
+
+    def edit() -> None:
+        value = random.random()
+        source = f'#include "floats.h"\n__global__ void fill(float* x) {{ x[threadIdx.x] = {value}; }}'
+        shell.run_cell_magic("kernel", "", source)
+        shell.user_ns["fill"][1, 32](x)
+        assert abs(x[0].item() - value) < 1e-6
+
+    print(f"an edited cell on {x.device.type}: {seconds(edit):.1f} s")
+
+
 def emulator() -> None:
     for check, rows, width in [(False, 16384, 256), (False, 4096, 1024), (False, 1024, 4096), (True, 1024, 1024)]:
         x, sums = torch.randn(rows, width), torch.empty(rows)
@@ -65,4 +82,5 @@ if __name__ == "__main__":
         for name in ("window_partition", "adaln", "rms_rope"):
             first_import(name)
         host_costs()
+    edited_cell()
     emulator()

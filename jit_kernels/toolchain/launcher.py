@@ -14,7 +14,7 @@ from jit_kernels import backends
 from jit_kernels.errors import BackendError
 from jit_kernels.toolchain import sources
 from jit_kernels.toolchain.interface import Function, Library, Recipe, Shape, Toolchain
-from jit_kernels.toolchain.recipes import canonical, recipe_for
+from jit_kernels.toolchain.recipes import canonical, instance_of, recipe_for, with_constants
 from jit_kernels.toolchain.sight import launch_in_sight
 
 __all__ = ["load"]
@@ -124,6 +124,20 @@ class Kernel:
     def __init__(self, module: Module, name: str) -> None:
         self.module, self.name = module, name
         self._functions: dict[Toolchain, Function] = {}
+        self._variants: dict[tuple[Any, ...], Kernel] = {}
+
+    def of(self, *arguments: object) -> "Kernel":
+        """A template's instance, as in `add.of(torch.bfloat16, 4)`. It is built at its first launch."""
+        if (found := self._variants.get(arguments)) is None:
+            found = self._variants[arguments] = self.module[instance_of(self.name, arguments)]
+        return found
+
+    def using(self, **constants: object) -> "Kernel":
+        """With other values for the source's macros or `constexpr` constants. It is built at its first launch."""
+        if (found := self._variants.get(key := (None, *constants.items()))) is None:
+            recipes = {suffix: with_constants(recipe, constants) for suffix, recipe in self.module._recipes.items()}
+            found = self._variants[key] = Kernel(Module(recipes, self.module._default), self.name)
+        return found
 
     def __getitem__(self, shape: Any) -> "Launch":
         if not isinstance(shape, tuple) or len(shape) not in (2, 3):
@@ -145,9 +159,15 @@ class Kernel:
 
     def function(self, toolchain: Toolchain) -> Function:
         if (function := self._functions.get(toolchain)) is None:
-            library = self.module._library(toolchain)
-            if self.name not in library.functions:
-                library = toolchain.build(self.module._recipe(toolchain)._replace(instances=(self.name,)))
+            recipe = self.module._recipe(toolchain)
+            if "<" in self.name and self.name not in recipe.instances:
+                library = toolchain.build(recipe._replace(instances=(self.name,)))
+            elif self.name not in (library := self.module._library(toolchain)).functions:
+                if any(kernel.name == self.name and kernel.template for kernel in library.declarations):
+                    raise TypeError(
+                        f"`{self.name}` is a template: give its arguments, as in {self.name}.of(torch.float32)."
+                    )
+                library = toolchain.build(recipe._replace(instances=(self.name,)))
             function = self._functions[toolchain] = library.functions[self.name]
         return function
 

@@ -11,6 +11,15 @@ from jit_kernels.toolchain.sources import snapshot
 
 __all__: list[str] = []
 
+_TYPES = {
+    "torch.float32": "float",
+    "torch.float64": "double",
+    "torch.bool": "bool",
+    "torch.float16": "jk::float16",
+    "torch.bfloat16": "jk::bfloat16",  # of floats.h
+    **{f"torch.{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+
 
 def recipe_for(
     path: str | os.PathLike[str],
@@ -35,6 +44,33 @@ def recipe_for(
         folders,
         tuple(others),
     )
+
+
+def instance_of(template: str, arguments: Iterable[object]) -> str:
+    """An argument is a dtype, a number, or C++ as text."""
+    return f"{template}<{', '.join(_spelled(argument) for argument in arguments)}>"
+
+
+def with_constants(recipe: Recipe, constants: Mapping[str, object]) -> Recipe:
+    """A value that the source sets itself is replaced there, since a macro from outside would lose to it."""
+    main, defines = recipe.sources[0], dict(recipe.defines)
+    text = main.text
+    for name, value in (_define(name, _spelled(value)) for name, value in constants.items()):
+        if not any(re.search(rf"\b{name}\b", source.text) for source in recipe.sources):
+            raise ValueError(f"{main.origin.name} has no constant called {name}.")
+        macro = rf"^[ \t]*#[ \t]*define[ \t]+{name}(?=\s)"
+        constant = rf"\b(?:constexpr|JK_CONSTANT)\b[^;(){{}}]*?\b{name}\s*="
+        setting = rf"(?m)({macro}).*|({constant})[^;,\n]*"
+        text, count = re.subn(setting, lambda found, value=value: f"{found[1] or found[2]} {value}", text)  # type: ignore[misc]
+        if not count or name in defines:
+            defines[name] = value
+    return recipe._replace(
+        sources=(main._replace(text=text), *recipe.sources[1:]), defines=tuple(sorted(defines.items()))
+    )
+
+
+def _spelled(value: object) -> str:
+    return _TYPES.get(str(value)) or (str(value).lower() if isinstance(value, bool) else str(value))
 
 
 def _listed(name: str, values: Iterable[Any]) -> list[Any]:

@@ -1,9 +1,6 @@
 """The command line: parse, call, print. Commands import what they need, so that `--help` is instant."""
 
-import dataclasses
-import json
 import signal
-from pathlib import Path
 from typing import Any
 
 import click

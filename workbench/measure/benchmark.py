@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from jit_kernels import backends
 from workbench.errors import CheckError, InputError
@@ -16,7 +15,7 @@ from workbench.measure.accuracy import compare
 from workbench.measure.clocks import Call, Clock, Sample, clock_for
 from workbench.measure.machine import device_name
 from workbench.measure.standard import Criteria, Function, Standard
-from workbench.measure.tensors import tensors_in, touched_bytes
+from workbench.measure.tensors import cotangent, tensors_in, touched_bytes
 from workbench.measure.timings import LEAST_ROUNDS, Benchmark, Estimate, Timing
 
 __all__ = ["bench"]
@@ -61,7 +60,7 @@ def bench(
         raise InputError(f"rounds is {rounds!r}; a 95% interval needs at least {LEAST_ROUNDS}.")
     if nbytes is not None and not (isinstance(nbytes, int) and nbytes > 0):
         raise InputError(f"nbytes is {nbytes!r}; give a whole number of bytes, above 0.")
-    sets = [_make(make_inputs)]
+    sets = [inputs_from(make_inputs)]
     device = _device(sets[0])
     stage = _backward_stage if backward else _forward_stage
     first = next(iter(candidates))
@@ -72,7 +71,7 @@ def bench(
     clock = clock_for(device)
     quickest = min(clock.sample([stage(fn, sets[0])]).device for fn in candidates.values())
     count = max(2, round(min(_MAX_SETS, _ROTATION_BYTES[device.type] / (nbytes or 1), _PASS_US / quickest)))
-    sets += [_make(make_inputs) for _ in range(count - 1)]
+    sets += [inputs_from(make_inputs) for _ in range(count - 1)]
     _require_fresh(*sets[:2])
 
     runners = {name: _Runner(partial(stage, fn), sets) for name, fn in candidates.items()}
@@ -174,14 +173,7 @@ def _backward_stage(fn: Function, inputs: Inputs) -> Call:
         outputs = [tensor for tensor in tensors_in(fn(*inputs)) if tensor.requires_grad]
     if not outputs:
         raise CheckError("no output requires grad, so there is no backward.")
-    return partial(torch.autograd.grad, outputs, leaves, [_cotangent(*item) for item in enumerate(outputs)])
-
-
-def _cotangent(seed: int, output: Tensor) -> Tensor:
-    """Scattered multiples of 1/64 in (-2, 2): the same numbers in every dtype and on every device."""
-    scrambled = torch.arange(seed, seed + output.numel(), device=output.device).mul_(0x9E3779B1).bitwise_and_(2**31 - 1)
-    digits = scrambled.square_().remainder_(2**31 - 1).remainder_(255).sub_(127)
-    return digits.to(output.dtype).div_(64).view(output.shape)
+    return partial(torch.autograd.grad, outputs, leaves, [cotangent(*item) for item in enumerate(outputs)])
 
 
 def _least_bytes(fn: Function, inputs: Inputs, mutates: Collection[int], backward: bool) -> int:
@@ -197,7 +189,7 @@ def _copy_runners(nbytes: int, count: int, device: torch.device) -> list[_Runner
     return [_Runner(partial(_forward_stage, copy), sets) for copy in (torch.clone, lambda x: x * 2)]
 
 
-def _make(make_inputs: Callable[[], Any]) -> Inputs:
+def inputs_from(make_inputs: Callable[[], Any]) -> Inputs:
     if not callable(make_inputs):
         raise InputError("make_inputs is a function that returns new inputs, as in lambda: torch.randn(n).")
     made = make_inputs()

@@ -49,6 +49,13 @@ def bits(tensor: Tensor) -> Tensor:
     return real.view(_WORDS[real.itemsize])
 
 
+def cotangent(seed: int, output: Tensor) -> Tensor:
+    """Scattered multiples of 1/64 in (-2, 2): the same numbers in every dtype and on every device."""
+    scrambled = torch.arange(seed, seed + output.numel(), device=output.device).mul_(0x9E3779B1).bitwise_and_(2**31 - 1)
+    digits = scrambled.square_().remainder_(2**31 - 1).remainder_(255).sub_(127)
+    return digits.to(output.dtype).div_(64).view(output.shape)
+
+
 def byte_axes(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[tuple[int, int], ...]:
     """A view's bytes as the fewest extents and strides, innermost first. Views of the same bytes give the same."""
     axes = [(itemsize, 1)]

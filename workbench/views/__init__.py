@@ -1,6 +1,7 @@
 """Plots and widgets. Nothing outside this package imports matplotlib or ipywidgets."""
 
 from workbench.views.attention import attention_explorer, budget_sweeps, differences, splits
+from workbench.views.authoring import access_explorer, accesses
 from workbench.views.benchmarks import ceiling_shares, time_and_memory
 from workbench.views.hazards import gantt, schedule_explorer, simulated_and_measured, tracking_gains
 from workbench.views.norms import beside_published, bytes_moved, error_spreads, ladder, norm_explorer, pairings
@@ -9,6 +10,8 @@ from workbench.views.vaes import memory_against_time, side_by_side, tile_maps, t
 from workbench.views.windows import crops, fault_maps, photograph, window_explorer, window_map
 
 __all__ = [
+    "access_explorer",
+    "accesses",
     "attention_explorer",
     "beside_published",
     "budget_sweeps",

@@ -1,0 +1,93 @@
+import pytest
+import torch
+from IPython import InteractiveShell
+from IPython.core.error import UsageError
+
+import jit_kernels as jk
+from tests.jit_kernels_tests.metal.rig import metal_on_the_cpu
+
+FILL = """
+__global__ void __launch_bounds__(256) fill(float* out, int n) {
+  if (threadIdx.x < n) out[threadIdx.x] = VALUE;
+}
+"""
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    shell = InteractiveShell()
+    shell.run_line_magic("load_ext", "workbench")
+    return shell
+
+
+def filled(kernel, device, dtype=torch.float32):
+    kernel[1, 32](out := torch.zeros(3, device=device, dtype=dtype), 2)
+    return out.tolist()
+
+
+def test_an_edited_cell_runs_its_new_code_and_shows_its_registers(shell, device):
+    for value in (1, 2):
+        cell = shell.run_cell_magic("kernel", "", FILL.replace("VALUE", str(value)))
+        assert filled(shell.user_ns["fill"], device) == [value, value, 0]
+    assert cell.usage.rows[0].registers > 0
+    assert all(words in str(cell) for words in ("registers", "spilled", "global loads"))
+
+
+@pytest.mark.parametrize(
+    ("line", "head"),
+    [
+        ("-D VALUE=3", ""),
+        ("", "#define VALUE 3"),
+        ("", "constexpr int OTHER = 1, VALUE = 3;"),
+        ("", '#include "mine.h"'),
+    ],
+)
+def test_constants_can_be_set_again_however_the_source_sets_them(shell, device, tmp_path, line, head):
+    (tmp_path / "mine.h").write_text("#ifndef VALUE\n#define VALUE 3\n#endif")
+    shell.run_cell_magic("kernel", line, head + FILL)
+    fill = shell.user_ns["fill"]
+    assert (filled(fill, device), filled(fill.using(VALUE=7), device)) == ([3, 3, 0], [7, 7, 0])
+    with pytest.raises(ValueError, match="no constant called VALEU"):
+        fill.using(VALEU=1)
+
+
+def test_a_template_takes_dtypes_and_numbers(shell, device):
+    shell.run_cell_magic(
+        "kernel", "", '#include "floats.h"\ntemplate <typename T, int VALUE>' + FILL.replace("float*", "T*")
+    )
+    assert filled(shell.user_ns["fill"].of(torch.bfloat16, 5), device, torch.bfloat16) == [5, 5, 0]
+    with pytest.raises(TypeError, match=r"is a template.*fill\.of"):
+        filled(shell.user_ns["fill"], device)
+
+
+def test_an_error_has_the_cells_own_line_and_keeps_the_last_kernel(shell):
+    shell.user_ns["fill"] = "earlier"
+    error = shell.run_cell("%%kernel\n" + FILL).error_in_exec
+    assert (type(error), error.line, shell.user_ns["fill"]) == (jk.CompileError, 4, "earlier")
+    assert "this cell:\nline 4: " in str(error)
+
+
+def test_the_emulator_finds_a_bad_index_by_the_cells_line(shell):
+    shell.run_cell("%%kernel -D VALUE=3\n" + FILL).raise_error()
+    with jk.use("emulate", check=True), pytest.raises(jk.LaunchError, match="at element 3 of `out`") as caught:
+        shell.user_ns["fill"][1, 32](torch.zeros(3), 4)
+    assert (caught.value.file.name, caught.value.line) == ("fill.cu", 4)
+
+
+def test_a_metal_cell(shell):
+    source = """#include <metal_stdlib>
+    kernel void one(device float* x [[buffer(0)]], uint i [[thread_position_in_grid]]) { x[i] = 1; }"""
+    with metal_on_the_cpu():
+        shell.run_cell_magic("kernel", "", source)
+        shell.user_ns["one"][1, 2](out := torch.zeros(3))
+    assert out.tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("line", "cell", "words"), [("", "int x;", "no kernel"), ("--nope", FILL, "--nope"), ('-i "', FILL, "quotation")]
+)
+def test_a_bad_cell_gets_one_message(shell, line, cell, words):
+    with pytest.raises(UsageError, match=words):
+        shell.run_cell_magic("kernel", line, cell)

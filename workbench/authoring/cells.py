@@ -1,0 +1,97 @@
+"""A notebook's cell as a source file for `jk.load`."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import jit_kernels as jk
+from jit_kernels import backends
+from jit_kernels.toolchain import cache
+from jit_kernels.toolchain.launcher import Kernel
+from workbench.errors import InputError
+from workbench.files import write_whole
+from workbench.measure.resources import Resources, resources
+from workbench.tables import Table, Tabular
+
+__all__: list[str] = []
+
+_WITHOUT_A_GPU = ("sm_90", "gfx942")
+_FIRST_KERNEL = re.compile(r"(?:__global__|\bkernel\b)[^;{}]*?\b(?!__)(\w+)\s*\((?!\s*\d)")
+_WHERE = {"emulate": "in the emulator, on CPU tensors", "metal": "on Metal"}
+
+
+@dataclass(frozen=True)
+class Cell(Tabular):
+    kernels: dict[str, Kernel]
+    backend: str
+    usage: Resources | str
+    """Or why there is none."""
+
+    def table(self) -> Table:
+        title = f"{', '.join(self.kernels)}: built to run {_WHERE.get(self.backend, 'on the GPU')}"
+        if isinstance(self.usage, str):
+            return Table(title, [], [], [self.usage])
+        found = self.usage.table()
+        return replace(
+            found,
+            title=title,
+            notes=found.notes if found.rows else ['To see its registers, name an instance: -i "NAME<float>".'],
+        )
+
+
+def build(
+    text: str, defines: Mapping[str, str], instances: Sequence[str], target: str | None, flags: Sequence[str]
+) -> Cell:
+    """`text` is the cell without its first line. Headers are looked for in the current folder."""
+    path = _saved(text)
+    options: dict[str, Any] = {"instances": instances, "defines": defines, "include_dirs": [Path.cwd()], "flags": flags}
+    with ThreadPoolExecutor(1) as compiler:
+        usage = compiler.submit(_usage, path, target, options)
+        try:
+            module = jk.load(path, **options)
+        except jk.CompileError as error:
+            told = str(error).replace(f"{path}:\n", "this cell:\n").replace(f"{path}:", "line ")
+            raise jk.CompileError(told, error.log, error.file, error.line) from None
+    if not (names := dir(module)):
+        raise InputError("this cell has no kernel. Write a `__global__ void` function, or in Metal a `kernel void`.")
+    return Cell({name.rpartition("::")[2]: module[name] for name in names}, module._toolchain().name, usage.result())
+
+
+def _saved(text: str) -> Path:
+    """Its lines keep their numbers, and it is named after its first kernel."""
+    code = re.sub(r"//[^\n]*|/\*.*?\*/", "", text, flags=re.DOTALL)
+    metal = "__global__" not in code and re.search(r"\bkernel(\]\])?\s+void\b", code)
+    first = _FIRST_KERNEL.search(code)
+    content = f"// %%kernel\n{text}".encode(errors="replace")
+    folder = cache.root() / "cells" / hashlib.sha256(content).hexdigest()[:12]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {cache.root()} ({error.strerror}). Set JIT_KERNELS_CACHE.") from None
+    write_whole(path := folder / f"{first[1][:80] if first else 'cell'}{'.metal' if metal else '.cu'}", content)
+    return path.resolve()
+
+
+def _usage(path: Path, target: str | None, options: dict[str, Any]) -> Resources | str:
+    if path.suffix == ".metal":
+        return "Metal's compiler tells nothing of registers."
+    why = ""
+    for name in [target] if target else _targets():
+        try:
+            return resources(path, [name], **options)
+        except (jk.BackendError, ValueError) as error:
+            why = why or str(error).replace(f"{path}:", "line ")
+    return f"Registers are not shown: {why}"
+
+
+def _targets() -> Sequence[str]:
+    if backends.gpu_at_hand() not in ("cuda", "hip"):
+        return _WITHOUT_A_GPU
+    card = torch.cuda.get_device_properties()
+    return [card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"]
