@@ -1,0 +1,115 @@
+"""Sweeps on a real Dask scheduler and two worker processes, all on loopback."""
+
+import json
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from tests.workbench_tests.reports.notebooks import write_notebook
+from tests.workbench_tests.reports.test_sweep import PRELUDE, ended, hanging, job, sweep, wait_for
+from workbench.reports.sweeps.run import write_sweep
+
+distributed = pytest.importorskip("distributed")
+
+from workbench.reports.sweeps import cluster  # noqa: E402
+
+# Given no host, Dask finds its own by connecting a socket towards a public address. The hook would stop that.
+NODE = """
+import asyncio, sys
+
+def loopback_only(event, arguments):
+    if event in ("socket.connect", "socket.bind") and isinstance(arguments[1], tuple):
+        assert arguments[1][0] == "127.0.0.1", arguments
+
+import distributed
+sys.addaudithook(loopback_only)
+
+async def main():
+    here = dict(host="127.0.0.1", port=0, dashboard=False, dashboard_address="127.0.0.1:0")
+    if sys.argv[1:]:
+        node = distributed.Worker(sys.argv[1], nthreads=1, local_directory=".", **here)
+    else:
+        node = distributed.Scheduler(**here)
+    async with node:
+        print(node.address, flush=True)
+        await node.finished()
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture(autouse=True)
+def client_never_seeks_its_address(monkeypatch):
+    monkeypatch.setattr(distributed.utils, "_get_ip", lambda *arguments, **options: pytest.fail(str(arguments)))
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a scheduler or, given its address, a worker, each in a folder of its own."""
+    with ExitStack() as stack:
+
+        def node(name, *scheduler):
+            (tmp_path / name).mkdir()
+            command = [sys.executable, "-c", NODE, *scheduler]
+            process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path / name, stdout=subprocess.PIPE))
+            stack.callback(process.kill)
+            address = process.stdout.readline().decode().strip()
+            assert address.startswith("tcp://127.0.0.1:")
+            assert {link.laddr.ip for link in psutil.Process(process.pid).net_connections()} == {"127.0.0.1"}
+            return process, address
+
+        yield node
+
+
+def test_lost_worker_costs_one_point_and_a_stopped_sweep_ends_its_tasks(tmp_path, start):
+    scheduler, address = start("scheduler")
+    workers = {name: start(name, address)[0] for name in ("left", "right")}
+    code = "open('runs', 'a').write(str(n))\nif n == 1: hang()\nrecord('square', n * n)"
+    path = write_notebook(tmp_path / "client" / "mine.ipynb", PRELUDE, code, parameters="n = 0")
+    out = tmp_path / "client" / "out"
+
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(write_sweep, str(path), [("n", "1,2,3")], out, timeout=120, scheduler=address)
+        (doomed,) = wait_for(lambda: [name for name in workers if (tmp_path / name / "pids").exists()])
+        path.unlink()
+        family = hanging(tmp_path / doomed)
+        workers.pop(doomed).kill()
+        points = work.result(200).document()["points"]
+    (spared,) = workers
+    assert [point["reason"] for point in points] == ["Its worker was lost.", None, None]
+    assert [point["figures"] for point in points] == [{}, {"square": 4}, {"square": 9}]
+    assert [(tmp_path / name / "runs").read_text() for name in (doomed, spared)] == ["1", "23"]
+    assert "Parameters of this run" in (out / points[2]["page"]).read_text(encoding="utf-8")
+    wait_for(lambda: all(map(ended, family)), 10)
+
+    write_notebook(path, PRELUDE, code, parameters="n = 0")
+    stuck = job(notebook=path.read_text(), texts={"n": "1"})
+    with distributed.Client(address, set_as_default=False) as client:
+        _held = client.submit(cluster._run_on_worker, stuck, {})
+        family = hanging(tmp_path / spared)
+    wait_for(lambda: all(map(ended, family)), 10)
+    assert scheduler.poll() is None
+
+
+def test_cluster_with_no_worker_fails_the_points_in_the_end(tmp_path, start, monkeypatch):
+    monkeypatch.setattr(cluster, "PATIENCE", 0.5)
+    path = write_notebook(tmp_path / "mine.ipynb", parameters="n = 0")
+    result = sweep(path, "-p", "n", "1", "--out", tmp_path / "out", "--scheduler", start("scheduler")[1], "--json")
+    assert result.exit_code == 1
+    assert json.loads(result.stdout)["points"][0]["reason"] == "No worker could take it for 0.5 s."
+
+
+def test_scheduler_that_does_not_answer_is_bad_input(tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "CONNECT", 0.5)
+    path = write_notebook(tmp_path / "mine.ipynb", parameters="n = 0")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        result = sweep(path, "-p", "n", "1", "--out", tmp_path / "out", "--scheduler", address)
+    assert result.exit_code == 2
+    assert f"cannot reach a Dask scheduler at {address}" in result.stderr

@@ -1,0 +1,148 @@
+"""What a sweep found: one table, for a terminal, for a spreadsheet and as JSON."""
+
+import csv
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.reports.results import Results, Status
+from workbench.reports.sweeps.columns import Column, Reading
+from workbench.reports.sweeps.grid import Point
+from workbench.tables import Table, Tabular, format_time, shortened
+
+__all__: list[str] = []
+
+FORMAT = "kernel-workbench-sweep"
+VERSION = 1
+POINTS = "points"
+
+_WIDEST = 24  # A longer name of a figure goes into a note.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    point: Point
+    results: Results | None
+    failure: str | None = None
+    """Why there are no results."""
+    resumed: bool = False
+
+    @property
+    def status(self) -> Status:
+        return self.results.status if self.results else "failed"
+
+    @property
+    def reason(self) -> str | None:
+        return self.results.reason if self.results else self.failure
+
+    @property
+    def device(self) -> str | None:
+        return self.results.machine.device if self.results else None
+
+    @property
+    def page(self) -> str | None:
+        """From the sweep's folder."""
+        return f"{POINTS}/{self.point.key}/{self.results.topic}.html" if self.results else None
+
+
+@dataclass(frozen=True)
+class Sweep(Tabular):
+    topic: str
+    outcomes: Sequence[Outcome]
+    columns: Sequence[Column]
+    shown: Sequence[Column]
+    """Those of the table and the plot. The CSV and the JSON hold all."""
+
+    @property
+    def parameters(self) -> list[str]:
+        return list(self.outcomes[0].point.values)
+
+    @property
+    def devices(self) -> list[str]:
+        return sorted({outcome.device for outcome in self.outcomes if outcome.device})
+
+    @property
+    def failures(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.status != "passed"]
+
+    def table(self) -> Table:
+        mixed = len(self.devices) > 1
+        headers = [*self.parameters, "status", *["device"] * mixed]
+        notes: list[str] = []
+        for column in self.shown:
+            if len(column.name) <= _WIDEST:
+                headers.append(column.name)
+            else:
+                notes.append(f"[{len(notes) + 1}] {column.name}")
+                headers.append(f"{shortened(column.name.rpartition('/')[2], _WIDEST)} [{len(notes)}]")
+        if hidden := len(self.columns) - len(self.shown):
+            notes.append(f"Figures not shown: {hidden}. sweep.csv has all; choose with --figure.")
+        if not (self.columns or self.failures):
+            notes.append("The notebook records no numbers. Give it some with workbench.reports.record.")
+        notes += [f"{outcome.point}: {outcome.reason}" for outcome in self.failures]
+        rows = [
+            [
+                *map(str, outcome.point.values.values()),
+                outcome.status,
+                *[outcome.device or ""] * mixed,
+                *(_cell(column, index) for column in self.shown),
+            ]
+            for index, outcome in enumerate(self.outcomes)
+        ]
+        count, resumed = len(self.outcomes), sum(outcome.resumed for outcome in self.outcomes)
+        title = f"{self.topic}: {count - len(self.failures)} of {count} points passed"
+        title += f" on {', '.join(self.devices)}" * bool(self.devices) + f" ({resumed} resumed)" * bool(resumed)
+        return Table(title, headers, rows, notes)
+
+    def document(self) -> dict[str, Any]:
+        points = [
+            {
+                "parameters": outcome.point.values,
+                **{key: getattr(outcome, key) for key in ("status", "reason", "resumed", "device", "page")},
+                "figures": {
+                    column.name: _json(column.readings[index]) for column in self.columns if index in column.readings
+                },
+            }
+            for index, outcome in enumerate(self.outcomes)
+        ]
+        shown = [column.name for column in self.shown]
+        return {"format": FORMAT, "version": VERSION, "topic": self.topic, "shown": shown, "points": points}
+
+    def csv(self) -> str:
+        ends = {column.name: ("", "/low", "/high") if column.has_intervals else ("",) for column in self.columns}
+        figures = [name + end for name in ends for end in ends[name]]
+        rows: list[list[Any]] = [[*self.parameters, "status", *figures, "device", "reason", "page", "format"]]
+        for index, outcome in enumerate(self.outcomes):
+            row = [*outcome.point.values.values(), outcome.status]
+            for column in self.columns:
+                reading = column.readings.get(index)
+                numbers = [reading.value, *(reading.interval or (None, None))] if reading else [None] * 3
+                row += numbers[: len(ends[column.name])]
+            rows.append([*row, outcome.device, outcome.reason, outcome.page, f"{FORMAT} {VERSION}"])
+        with io.StringIO() as text:
+            csv.writer(text).writerows(map(_inert, row) for row in rows)
+            return text.getvalue()
+
+
+def _cell(column: Column, index: int) -> str:
+    if not (reading := column.readings.get(index)):
+        return "–"
+    if column.is_time and math.isfinite(reading.value):
+        return format_time(reading.value)
+    return str(reading.value) if isinstance(reading.value, int) else f"{reading.value:.5g}"
+
+
+def _json(reading: Reading) -> Any:
+    numbers = [reading.value, *(reading.interval or ())]
+    spelled = [{"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}.get(str(number), number) for number in numbers]
+    return dict(zip(("median", "low", "high"), spelled, strict=True)) if reading.interval else spelled[0]
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if value is None or (isinstance(value, int | float) and value != -math.inf):
+        return value
+    text = str(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
