@@ -86,7 +86,7 @@ def test_killed_sweep_leaves_no_process_and_resumes_unless_the_notebook_changed(
     code = "open('runs', 'a').write(str(n))\nif n == 3 and not os.path.exists('go'): hang()\nrecord('square', n * n)"
     path = write_notebook(tmp_path / "mine.ipynb", PRELUDE, code, parameters="n = 1")
     out = tmp_path / "out"
-    arguments = [path, "-p", "n", "2,3", "--out", out]
+    arguments = [path, "-p", "n", "2,3", "--jobs", 1, "--out", out]
     with start_sweep(*arguments) as process:
         try:
             family = hanging(tmp_path)

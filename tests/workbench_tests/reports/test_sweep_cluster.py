@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -113,3 +114,17 @@ def test_scheduler_that_does_not_answer_is_bad_input(tmp_path, monkeypatch):
         result = sweep(path, "-p", "n", "1", "--out", tmp_path / "out", "--scheduler", address)
     assert result.exit_code == 2
     assert f"cannot reach a Dask scheduler at {address}" in result.stderr
+
+
+def test_workers_of_one_host_never_share_a_gpu():
+    visible = {"tcp://a:1": "01", "tcp://a:2": "01", "tcp://a:3": "1", "tcp://b:1": "0"}
+    given = {}
+
+    def submit(function, *arguments, workers, **options):
+        if arguments:
+            given[workers[0]] = arguments[1]["GPU"]
+        pins = [{"GPU": gpu} for gpu in visible[workers[0]]]
+        return SimpleNamespace(status="finished", result=lambda timeout: pins)
+
+    cluster._Dispatcher(SimpleNamespace(submit=submit), list(map(job, "abcd")), 4)._hand_out(list(visible))
+    assert given == {"tcp://a:1": "0", "tcp://a:2": "1", "tcp://b:1": "0"}
