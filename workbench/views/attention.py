@@ -148,7 +148,8 @@ def attention_explorer() -> widgets.VBox:
     budget = widgets.SelectionSlider(options=budgets, value="512MiB", description="budget", continuous_update=False)
 
     def take_preset(_change: Any) -> None:
-        tokens.value, heads.value = MODELS[model.value].tokens, MODELS[model.value].heads
+        with tokens.hold_trait_notifications(), heads.hold_trait_notifications():  # or half a preset is drawn
+            tokens.value, heads.value = MODELS[model.value].tokens, MODELS[model.value].heads
 
     def draw(model: str, tokens: int, heads: int, budget: str) -> Any:
         return _planned(replace(MODELS[model], tokens=tokens, heads=heads, kv_heads=None), parse_size(budget))

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec
 
 import matplotlib as mpl
 from matplotlib import ticker
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from workbench.errors import InputError
@@ -57,7 +58,8 @@ def picture(draw: Callable[P, Figure]) -> Callable[P, Picture]:
             warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
             figure = draw(*args, **kwargs)
             _plain_log_ticks(figure)
-            figure.savefig(buffer, format="png", dpi=110)
+            figure.set_dpi(110)
+            FigureCanvasAgg(figure).print_png(buffer)  # `savefig` would draw twice, the first time for the layout
             return Picture(buffer.getvalue())
 
     return rendered

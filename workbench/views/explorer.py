@@ -1,6 +1,7 @@
 """The widget of every notebook: controls above one picture."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import ipywidgets as widgets
@@ -14,8 +15,12 @@ def explorer(draw: Callable[..., Picture], **controls: widgets.ValueWidget) -> w
     """Calls `draw` with the controls' values. One image is updated in place, so nothing flickers."""
     image = widgets.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
 
+    @lru_cache(1)  # a control that sets others brings several calls with the same values
+    def png(*values: Any) -> bytes:
+        return draw(**dict(zip(controls, values, strict=True))).png
+
     def redraw(_change: Any = None) -> None:
-        image.value = draw(**{name: control.value for name, control in controls.items()}).png
+        image.value = png(*(control.value for control in controls.values()))
 
     redraw()  # outside any callback, so that an error fails the notebook
     for control in controls.values():
@@ -25,5 +30,5 @@ def explorer(draw: Callable[..., Picture], **controls: widgets.ValueWidget) -> w
 
 def slider(label: str, value: int, least: int, most: int) -> widgets.IntSlider:
     return widgets.IntSlider(
-        value, least, most, description=label, continuous_update=False, style={"description_width": "7em"}
+        value, least, most, description=label, continuous_update=False, style={"description_width": "8em"}
     )

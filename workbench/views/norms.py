@@ -124,12 +124,14 @@ def norm_explorer(gigabytes_per_second: float) -> widgets.VBox:
     def choice(label: str, options: Sequence[object], value: object) -> widgets.Dropdown:
         return widgets.Dropdown(options=options, value=value, description=label, layout={"width": "19em"})
 
-    return explorer(
-        draw,
-        op=choice("op", ["adaln", "rms_adaln", "rms_rope", "rms_rope_split_half"], "rms_rope"),
-        tokens=choice("tokens", [256, 1024, 4608, 6304, 16384], 4608),
-        heads=choice("heads", [8, 12, 16, 24, 40], 24),
-        dim=choice("head dim", [64, 96, 128, 256], 128),
-        dtype=choice("dtype", list(DTYPES), "bf16"),
-        measure=widgets.Checkbox(description="measure it (needs a GPU)", disabled=default_device().type == "cpu"),
-    )
+    choices = {
+        "op": choice("op", ["adaln", "rms_adaln", "rms_rope", "rms_rope_split_half"], "rms_rope"),
+        "tokens": choice("tokens", [256, 1024, 4608, 6304, 16384], 4608),
+        "heads": choice("heads", [8, 12, 16, 24, 40], 24),
+        "dim": choice("head dim", [64, 96, 128, 256], 128),
+        "dtype": choice("dtype", list(DTYPES), "bf16"),
+    }
+    measure = widgets.Checkbox(description="measure it (needs a GPU)", disabled=default_device().type == "cpu")
+    for control in choices.values():  # a tick asks for one benchmark, not for one at every later move
+        control.observe(lambda _change: setattr(measure, "value", False), "value")
+    return explorer(draw, **choices, measure=measure)

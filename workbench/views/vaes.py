@@ -1,6 +1,7 @@
 """Pictures of a VAE's decode: where tiling begins, what it does to an image, and memory against time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cache
 
 import ipywidgets as widgets
 import numpy as np
@@ -14,7 +15,8 @@ from workbench.decodes.races import Race
 from workbench.decodes.thresholds import Cases
 from workbench.memory import should_tile
 from workbench.vae import estimate
-from workbench.views.canvas import INK, OURS, PEERS, WARNING, picture
+from workbench.vae.estimates import Estimate
+from workbench.views.canvas import INK, OURS, PEERS, WARNING, Picture, picture
 from workbench.views.explorer import explorer, slider
 
 __all__: list[str] = []
@@ -23,8 +25,11 @@ _GIB, _TOP = 2**30, 32
 _SIDES = np.arange(512, 2305, 32)
 
 
-def _draw_map(axes: Axes, model: str, conv: str) -> None:
-    found = [estimate(model, int(side), int(side), dtype=torch.bfloat16, conv=conv) for side in _SIDES]
+def _estimates(model: str, conv: str) -> tuple[Estimate, ...]:
+    return tuple(estimate(model, int(side), int(side), dtype=torch.bfloat16, conv=conv) for side in _SIDES)
+
+
+def _draw_map(axes: Axes, model: str, conv: str, found: Sequence[Estimate]) -> None:
     expected, reservation = np.array([(one.expected, one.reservation) for one in found]).T / _GIB / 0.9
     axes.fill_between(_SIDES, 0, expected, color=WARNING, alpha=0.12, linewidth=0, label="the stock decode is tiled")
     axes.plot(_SIDES, expected, color=WARNING, label="tile line, by the expected peak")
@@ -39,7 +44,7 @@ def tile_maps(published: Cases) -> Figure:
     figure = Figure((9, 3.9))
     grid = dict(zip(("flux", "qwen-image"), figure.subplots(1, 2, sharey=True), strict=True))
     for model, axes in grid.items():
-        _draw_map(axes, model, "miopen")
+        _draw_map(axes, model, "miopen", _estimates(model, "miopen"))
     for number, case in enumerate(published.cases, start=1):
         place = case.side, case.ceiling / _GIB
         grid[case.model].plot(*place, "o", color=INK, label="a published case" if number == 1 else None)
@@ -88,9 +93,9 @@ def memory_against_time(panels: Mapping[str, Race]) -> Figure:
 
 
 @picture
-def _one_map(model: str, conv: str, side: int, card: int) -> Figure:
+def _one_map(model: str, conv: str, side: int, card: int, found: Sequence[Estimate]) -> Figure:
     figure = Figure((9, 3.6))
-    _draw_map(axes := figure.subplots(), model, conv)
+    _draw_map(axes := figure.subplots(), model, conv, found)
     decision = should_tile(estimate(model, side, side, dtype=torch.bfloat16, conv=conv).expected, card * _GIB)
     axes.plot(side, card, "o", color=INK, clip_on=False)
     axes.set_ylabel("what the card can hold, GiB")
@@ -100,8 +105,13 @@ def _one_map(model: str, conv: str, side: int, card: int) -> Figure:
 
 
 def tiling_explorer() -> widgets.VBox:
+    estimates = cache(_estimates)
+
+    def draw(model: str, conv: str, side: int, card: int) -> Picture:
+        return _one_map(model, conv, side, card, estimates(model, conv))
+
     return explorer(
-        _one_map,
+        draw,
         model=widgets.Dropdown(options=["flux", "qwen-image", "wan"], description="VAE"),
         conv=widgets.Dropdown(options=["cudnn", "miopen"], description="library"),
         side=widgets.IntSlider(1408, int(_SIDES[0]), int(_SIDES[-1]), 64, description="side", continuous_update=False),

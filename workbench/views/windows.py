@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
@@ -9,9 +10,13 @@ import numpy as np
 import torch
 from matplotlib import cbook, colormaps
 from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.path import Path
+from matplotlib.textpath import TextPath
+from matplotlib.transforms import IdentityTransform
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
@@ -114,8 +119,25 @@ def _draw_pixels(axes: Axes, numbers: NDArray[np.int64], size: Pair) -> None:
     axes.imshow(np.where(numbers[..., None] < 0, 0.8, colours))
     axes.set_axis_off()
     if math.prod(size) <= _MOST_NUMBERS and max(numbers.shape) <= 16:
-        for y, x in np.argwhere(numbers >= 0):
-            axes.text(x, y, str(numbers[y, x]), ha="center", va="center", fontsize=8, in_layout=False)
+        # As one collection of outlines: a text for each would take most of a redraw.
+        labels = PathCollection(
+            [_outline(int(number)) for number in numbers[numbers >= 0]],
+            sizes=[1],
+            offsets=np.argwhere(numbers >= 0)[:, ::-1],
+            offset_transform=axes.transData,
+            transform=IdentityTransform(),
+            facecolors=INK,
+            linewidths=0,
+        )
+        axes.add_collection(labels, autolim=False)
+
+
+@cache
+def _outline(number: int) -> Path:
+    """Centred on the origin, in points."""
+    path = TextPath((0, 0), str(number), size=8)
+    drawn = np.asarray(path.vertices)[np.asarray(path.codes) != Path.CLOSEPOLY]
+    return Path(path.vertices - (drawn.min(0) + drawn.max(0)) / 2, path.codes)
 
 
 def _draw_borders(axes: Axes, size: Sequence[int], window: Pair) -> None:
