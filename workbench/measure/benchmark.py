@@ -69,8 +69,9 @@ def bench(
     if nbytes is None:
         nbytes = _least_bytes(candidates[first], sets[0], mutates, backward)
     clock = clock_for(device)
-    quickest = min(clock.sample([stage(fn, sets[0])]).device for fn in candidates.values())
-    count = max(2, round(min(_MAX_SETS, _ROTATION_BYTES[device.type] / (nbytes or 1), _PASS_US / quickest)))
+    trials = [clock.sample([stage(fn, sets[0])]).device for fn in candidates.values()]
+    call_us = max(trials) if device.type == "cpu" else min(trials)  # the emulator may be a thousand times slower
+    count = max(2, round(min(_MAX_SETS, _ROTATION_BYTES[device.type] / (nbytes or 1), _PASS_US / call_us)))
     sets += [inputs_from(make_inputs) for _ in range(count - 1)]
     _require_fresh(*sets[:2])
 

@@ -37,7 +37,8 @@ def tuning_chart(benchmark: Benchmark, choices: Mapping[str, Mapping[str, Any]])
         axes.plot(
             *zip(*sorted(points), strict=True), style, color=_COLOURS[place % len(_COLOURS)], label=shortened(label, 40)
         )
-    axes.axhline(100, color=INK, linewidth=1, zorder=1, label="ceiling")
+    if benchmark.share(next(iter(choices))) > 0.05:  # or it would flatten the lines, as in the emulator
+        axes.axhline(100, color=INK, linewidth=1, zorder=1, label="ceiling")
     axes.set_xticks(range(len(values)), values)
     axes.set(xlabel=across, ylabel="speed, % of a copy of the same bytes", ylim=0)
     axes.set_title(
