@@ -35,13 +35,20 @@ def write_report(
     outcomes, files = [], {}
     for topic in topics:
         results, notebook = run_topic(topic, min(timeout, TIMEOUT_MAX))
-        notebook.metadata.generator = pages.GENERATOR
         outcomes.append(results)
-        files[f"{topic.name}.ipynb"] = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
-        files[f"{topic.name}.html"] = pages.topic_page(results, notebook, topic.path.parent)
-        files[f"{topic.name}.json"] = results.text()
+        files |= {topic.name + suffix: text for suffix, text in files_of(results, notebook, topic.path.parent).items()}
     folder.publish(out, outcomes, files)
     return outcomes
+
+
+def files_of(results: Results, notebook: NotebookNode, pictures: Path) -> dict[str, str]:
+    """By suffix. `pictures` is the folder of those to which the notebook's text refers."""
+    notebook.metadata.generator = pages.GENERATOR
+    return {
+        ".ipynb": json.dumps(notebook, indent=1, ensure_ascii=False) + "\n",
+        ".html": pages.topic_page(results, notebook, pictures),
+        ".json": results.text(),
+    }
 
 
 def run_topic(topic: Topic, timeout: float) -> tuple[Results, NotebookNode]:

@@ -1,6 +1,5 @@
 """The process of one point: it reads the job in the folder that it is given, and writes the point's files there."""
 
-import json
 import os
 import shutil
 import sys
@@ -11,8 +10,7 @@ from threading import TIMEOUT_MAX, Thread
 
 import psutil
 
-from workbench.reports import pages
-from workbench.reports.run import run_topic
+from workbench.reports.run import files_of, run_topic
 from workbench.reports.sweeps.jobs import JOB, Job, kill
 from workbench.reports.topics import assign, find_topics
 
@@ -27,13 +25,7 @@ def _run(scratch: Path) -> None:
     (topic,) = assign(find_topics([str(source)]), job.texts)
     topic = replace(topic, directory=job.directory or Path.cwd())
     results, notebook = run_topic(topic, min(job.timeout, TIMEOUT_MAX))
-    notebook.metadata.generator = pages.GENERATOR
-    files = {
-        ".ipynb": json.dumps(notebook, indent=1, ensure_ascii=False) + "\n",
-        ".html": pages.topic_page(results, notebook, job.pictures or topic.directory),
-        ".json": results.text(),
-    }
-    for suffix, text in files.items():
+    for suffix, text in files_of(results, notebook, job.pictures or topic.directory).items():
         (scratch / f"point{suffix}").write_bytes(text.encode(errors="replace"))
 
 
