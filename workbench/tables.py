@@ -67,3 +67,14 @@ def format_count(count: float) -> str:
 
 def shortened(name: str, most: int, *, keep_end: bool = False) -> str:
     return name if len(name) <= most else f"…{name[1 - most :]}" if keep_end else f"{name[: most - 1]}…"
+
+
+def printable(name: Any) -> str:
+    """A name from a file, with what would steer a terminal spelled out."""
+    text = str(name)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def csv_text(text: str) -> str:
+    """With an apostrophe before what a spreadsheet would run as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text

@@ -40,7 +40,7 @@ def roofline(
     found = traffic.read(file).by(by).without(*without).top(top)
     found = found.against(card) if card else found
     if plot:
-        from workbench.traces.document import printable
+        from workbench.tables import printable
         from workbench.views.rooflines import roofline
 
         roofline({printable(Path(file).name): found.summary()}).save(plot)

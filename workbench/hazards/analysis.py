@@ -16,8 +16,7 @@ from workbench.hazards.races import Race, Races, find_races
 from workbench.hazards.schedule import Schedule
 from workbench.hazards.simulation import FalseDependency, Simulator, Timeline
 from workbench.hazards.tracking import cuts_in, imposed_by_tracking
-from workbench.tables import Table, Tabular, format_time, shortened
-from workbench.traces.document import printable
+from workbench.tables import Table, Tabular, format_time, printable, shortened
 
 __all__: list[str] = []
 

@@ -12,7 +12,7 @@ from workbench.errors import InputError, first_problem
 from workbench.files import write_whole
 from workbench.hazards.commands import DEFAULT_US, HOST, Bytes, Command, Name, Stream, command_from
 from workbench.hazards.ranges import Range
-from workbench.traces.document import printable
+from workbench.tables import printable
 
 __all__: list[str] = []
 

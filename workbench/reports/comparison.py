@@ -9,7 +9,7 @@ from workbench.errors import InputError
 from workbench.reports import changes, privacy
 from workbench.reports.changes import SettingChange, SourceChange, TimingChange, TopicChange, ValueChange
 from workbench.reports.results import Results, read_report
-from workbench.tables import Table, Tabular, shortened
+from workbench.tables import Table, Tabular, printable, shortened
 
 __all__: list[str] = []
 
@@ -32,9 +32,7 @@ class Comparison(Tabular):
 
     def regressions(self) -> list[str]:
         found = [
-            f"{_printable(topic.topic)} passed in A, but {_fate(topic)} in B"
-            for topic in self.topics
-            if topic.regressed
+            f"{printable(topic.topic)} passed in A, but {_fate(topic)} in B" for topic in self.topics if topic.regressed
         ]
         slower = sum(timing.verdict == "slower" for timing in self.timings)
         return found + [f"{slower} of {len(self.timings)} timings got slower beyond noise"] * bool(slower)
@@ -45,14 +43,14 @@ class Comparison(Tabular):
         return "No timing got slower beyond noise, and every topic that passed still does."
 
     def preamble(self) -> list[str]:
-        return [_printable(line) for line in (f"A: {self.a}", f"B: {self.b}")]
+        return [printable(line) for line in (f"A: {self.a}", f"B: {self.b}")]
 
     def diffs(self) -> list[tuple[str, str]]:
         """The title and the text of each."""
         return [
             (
-                _printable(f"Source {source.name} of {source.topic}"),
-                "\n".join(_printable(line.expandtabs(4)) for line in source.diff.split("\n")),
+                printable(f"Source {source.name} of {source.topic}"),
+                "\n".join(printable(line.expandtabs(4)) for line in source.diff.split("\n")),
             )
             for source in self.sources
         ]
@@ -60,7 +58,7 @@ class Comparison(Tabular):
     def tables(self) -> list[Table]:
         tables = [self._topics(), self._settings(), self._timings(), self._values()]
         return [
-            replace(table, rows=[[_printable(cell) for cell in row] for row in table.rows])
+            replace(table, rows=[[printable(cell) for cell in row] for row in table.rows])
             for table in tables
             if table.rows or table.notes
         ]
@@ -161,12 +159,7 @@ def _warnings(settings: Sequence[SettingChange], shared: Sequence[tuple[Results,
     for side, label in enumerate("AB"):
         if any(pair[side].uncommitted for pair in shared):
             warnings.append(f"{label} ran with changes that were not committed.")
-    return list(map(_printable, warnings))
-
-
-def _printable(text: str) -> str:
-    """Line breaks and a terminal's control codes are spelt out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return list(map(printable, warnings))
 
 
 def _fate(topic: TopicChange) -> str:

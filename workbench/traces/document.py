@@ -189,9 +189,3 @@ def _depth(value: Any) -> int:
     while level := [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, list | dict)]:
         level, depth = [child for children in level for child in children], depth + 1
     return depth
-
-
-def printable(name: Any) -> str:
-    """A name from a file, with what would steer a terminal spelled out."""
-    text = str(name)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

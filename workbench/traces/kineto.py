@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.traces.document import BARE, Document, printable
+from workbench.tables import printable
+from workbench.traces.document import BARE, Document
 
 __all__: list[str] = []
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from workbench.traces.document import Document, printable
+from workbench.tables import printable
+from workbench.traces.document import Document
 from workbench.traces.llama import Node, Row, rows_of
 from workbench.traces.timeline import Activity
 from workbench.traffic.facts import Facts, Launch, Operand, Step

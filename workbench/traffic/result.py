@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.errors import InputError
 from workbench.memory.sizes import format_size
-from workbench.tables import Table, Tabular, format_count, format_time, shortened
+from workbench.tables import Table, Tabular, csv_text, format_count, format_time, shortened
 from workbench.traffic import store
 from workbench.traffic.facts import Facts
 from workbench.traffic.fusion import Advice, advise
@@ -117,7 +117,7 @@ class Traffic(Tabular):
     def to_csv(self) -> str:
         """Unknown figures are empty. A name that a spreadsheet would run gets an apostrophe before it."""
         with io.StringIO() as text:
-            rows = ((_inert(row.name), *astuple(row)[1:]) for row in self.rows)
+            rows = ((csv_text(row.name), *astuple(row)[1:]) for row in self.rows)
             csv.writer(text, lineterminator="\n").writerows([[one.name for one in fields(Row)], *rows])
             return text.getvalue()
 
@@ -217,7 +217,3 @@ class Traffic(Tabular):
             return [*notes, 'There are no roofs. Name a card: --card h100, or .against("h100").']
         rates = ", ".join(f"{format_count(rate)}FLOP/s in {name}" for name, rate in self.compute_roofs.items())
         return [*notes, f"Roofs of {roofs.device} ({roofs.source}): {roofs.bytes_per_second / 1e9:.0f} GB/s; {rates}."]
-
-
-def _inert(cell: str) -> str:
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -9,7 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from workbench.errors import first_problem
 from workbench.files import write_whole
-from workbench.traces.document import Document, printable
+from workbench.tables import printable
+from workbench.traces.document import Document
 from workbench.traffic.facts import Facts, Launch
 
 __all__: list[str] = []

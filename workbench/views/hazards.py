@@ -15,8 +15,7 @@ from workbench.hazards.commands import Stream
 from workbench.hazards.races import Race
 from workbench.hazards.simulation import Timeline
 from workbench.overlaps.records import PublishedCase
-from workbench.tables import format_time, shortened
-from workbench.traces.document import printable
+from workbench.tables import format_time, printable, shortened
 from workbench.views.canvas import INK, OURS, PEERS, WARNING, Picture, picture
 from workbench.views.explorer import explorer
 

@@ -12,8 +12,7 @@ from workbench.hazards.replaying.queues import Queues
 from workbench.hazards.replaying.streams import Streams
 from workbench.measure.machine import default_device
 from workbench.measure.timings import LEAST_ROUNDS, Estimate
-from workbench.tables import Table, Tabular, format_time
-from workbench.traces.document import printable
+from workbench.tables import Table, Tabular, format_time, printable
 
 __all__: list[str] = []
 

@@ -10,7 +10,7 @@ from typing import Any
 from workbench.reports.results import Results, Status
 from workbench.reports.sweeps.columns import Column, Reading
 from workbench.reports.sweeps.grid import Point
-from workbench.tables import Table, Tabular, format_time, shortened
+from workbench.tables import Table, Tabular, csv_text, format_time, shortened
 
 __all__: list[str] = []
 
@@ -145,4 +145,4 @@ def _inert(value: Any) -> Any:
     if value is None or (isinstance(value, int | float) and value != -math.inf):
         return value
     text = str(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+    return csv_text(text)
