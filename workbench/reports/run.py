@@ -32,7 +32,7 @@ def write_report(
         raise InputError(f"--timeout must be a positive number of seconds, but is {timeout:g}.")
     topics = topics_like(like, names, texts, out) if like else assign(find_topics(names), texts)
     folder.prepare(out, topics)
-    outcomes, files = [], {}
+    outcomes, files = [], dict[str, str]()
     for topic in topics:
         results, notebook = run_topic(topic, min(timeout, TIMEOUT_MAX))
         outcomes.append(results)
