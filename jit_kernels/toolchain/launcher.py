@@ -124,17 +124,18 @@ class Kernel:
     def __init__(self, module: Module, name: str) -> None:
         self.module, self.name = module, name
         self._functions: dict[Toolchain, Function] = {}
-        self._variants: dict[tuple[Any, ...], Kernel] = {}
+        self._variants: dict[str, Kernel] = {}
 
     def of(self, *arguments: object) -> "Kernel":
         """A template's instance, as in `add.of(torch.bfloat16, 4)`. It is built at its first launch."""
-        if (found := self._variants.get(arguments)) is None:
-            found = self._variants[arguments] = self.module[instance_of(self.name, arguments)]
+        if (found := self._variants.get(key := repr(arguments))) is None:  # 1 and 1.0 are different C++
+            name = instance_of(self.name, arguments, next(iter(self.module._recipes)))
+            found = self._variants[key] = self.module[name]
         return found
 
     def using(self, **constants: object) -> "Kernel":
         """With other values for the source's macros or `constexpr` constants. It is built at its first launch."""
-        if (found := self._variants.get(key := (None, *constants.items()))) is None:
+        if (found := self._variants.get(key := repr(constants))) is None:
             recipes = {suffix: with_constants(recipe, constants) for suffix, recipe in self.module._recipes.items()}
             found = self._variants[key] = Kernel(Module(recipes, self.module._default), self.name)
         return found

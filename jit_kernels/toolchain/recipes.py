@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jit_kernels.toolchain.interface import Recipe
-from jit_kernels.toolchain.sources import snapshot
+from jit_kernels.toolchain.sources import snapshot, without_comments
 
 __all__: list[str] = []
 
@@ -15,10 +15,11 @@ _TYPES = {
     "torch.float32": "float",
     "torch.float64": "double",
     "torch.bool": "bool",
-    "torch.float16": "jk::float16",
-    "torch.bfloat16": "jk::bfloat16",  # of floats.h
+    "torch.float16": "__half",
+    "torch.bfloat16": "__nv_bfloat16",
     **{f"torch.{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
+_METAL_TYPES = {"torch.float16": "half", "torch.bfloat16": "bfloat"}
 
 
 def recipe_for(
@@ -46,31 +47,36 @@ def recipe_for(
     )
 
 
-def instance_of(template: str, arguments: Iterable[object]) -> str:
+def instance_of(template: str, arguments: Iterable[object], suffix: str) -> str:
     """An argument is a dtype, a number, or C++ as text."""
-    return f"{template}<{', '.join(_spelled(argument) for argument in arguments)}>"
+    return f"{template}<{', '.join(_spelled(argument, suffix) for argument in arguments)}>"
 
 
 def with_constants(recipe: Recipe, constants: Mapping[str, object]) -> Recipe:
-    """A value that the source sets itself is replaced there, since a macro from outside would lose to it."""
-    main, defines = recipe.sources[0], dict(recipe.defines)
-    text = main.text
-    for name, value in (_define(name, _spelled(value)) for name, value in constants.items()):
-        if not any(re.search(rf"\b{name}\b", source.text) for source in recipe.sources):
-            raise ValueError(f"{main.origin.name} has no constant called {name}.")
-        macro = rf"^[ \t]*#[ \t]*define[ \t]+{name}(?=\s)"
-        constant = rf"\b(?:constexpr|JK_CONSTANT)\b[^;(){{}}]*?\b{name}\s*="
-        setting = rf"(?m)({macro}).*|({constant})[^;,\n]*"
-        text, count = re.subn(setting, lambda found, value=value: f"{found[1] or found[2]} {value}", text)  # type: ignore[misc]
-        if not count or name in defines:
+    sources, defines, origin = recipe.sources, dict(recipe.defines), recipe.sources[0].origin
+    for name, value in (_define(name, _spelled(value, origin.suffix)) for name, value in constants.items()):
+        if not any(re.search(rf"\b{name}\b", without_comments(source.text)) for source in sources):
+            raise ValueError(f"{origin.name} has no constant called {name}.")
+        texts = [with_constant(source.text, name, value) for source in sources]
+        if name in defines or not any(texts):
             defines[name] = value
-    return recipe._replace(
-        sources=(main._replace(text=text), *recipe.sources[1:]), defines=tuple(sorted(defines.items()))
-    )
+        sources = tuple(source._replace(text=text or source.text) for source, text in zip(sources, texts, strict=True))
+    return recipe._replace(sources=sources, defines=tuple(sorted(defines.items())))
 
 
-def _spelled(value: object) -> str:
-    return _TYPES.get(str(value)) or (str(value).lower() if isinstance(value, bool) else str(value))
+def with_constant(text: str, name: str, value: str) -> str | None:
+    """Where the text itself sets it, since a macro from outside would lose to that. None if it does not."""
+    macro = rf"^[ \t]*#[ \t]*define[ \t]+{re.escape(name)}(?=\s)"
+    constant = rf"\b(?:constexpr|const|JK_CONSTANT)\b[^;(){{}}]*?[\w,]\s*\b{re.escape(name)}\s*=(?!=)"
+    setting = rf"(?m)({macro}).*|({constant})(?:[^;,(\n]|\([^;\n]*\))*"
+    if not re.search(setting, without_comments(text)):
+        return None
+    return re.sub(setting, lambda found: f"{found[1] or found[2]} {value}", text)
+
+
+def _spelled(value: object, suffix: str) -> str:
+    types = _TYPES | _METAL_TYPES if suffix == ".metal" else _TYPES
+    return types.get(str(value)) or (str(value).lower() if isinstance(value, bool) else str(value))
 
 
 def _listed(name: str, values: Iterable[Any]) -> list[Any]:

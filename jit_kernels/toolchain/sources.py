@@ -20,6 +20,7 @@ MAX_FILE_BYTES = 16 << 20
 witnesses: list[Callable[[Sequence["Source"]], None]] = []
 """Called with the files of each source that a user loads."""
 
+_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _INCLUDE = re.compile(
     r"(?P<head>^[ \t]*#[ \t]*include[ \t]*|\b__has_include\s*\(\s*)"
     r'(?:"(?P<near>[^"\n]+)"|<(?P<far>[^>\n]+)>)',
@@ -63,6 +64,10 @@ def snapshot(path: Path, include_dirs: Sequence[Path] = (), prefix: str = "") ->
             raise ValueError(f"{path} includes more than {MAX_FILES} files. Pass a library as flags=['-isystem', DIR].")
         sources.append(Source(origin, name(origin), _INCLUDE.sub(redirect, _read(origin))))
     return tuple(sources)
+
+
+def without_comments(text: str) -> str:
+    return _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n") or " ", text)
 
 
 def _read(path: Path) -> str:

@@ -14,6 +14,8 @@ import jit_kernels as jk
 from jit_kernels import backends
 from jit_kernels.toolchain import cache
 from jit_kernels.toolchain.launcher import Kernel
+from jit_kernels.toolchain.recipes import with_constant
+from jit_kernels.toolchain.sources import without_comments
 from workbench.errors import InputError
 from workbench.files import write_whole
 from workbench.measure.resources import Resources, resources
@@ -49,7 +51,12 @@ def build(
     text: str, defines: Mapping[str, str], instances: Sequence[str], target: str | None, flags: Sequence[str]
 ) -> Cell:
     """`text` is the cell without its first line. Headers are looked for in the current folder."""
-    path = _saved(text)
+    shown, defines = "".join(f" -D {name}={value}" for name, value in defines.items()), dict(defines)
+    for name, value in list(defines.items()):
+        if (changed := with_constant(text, name, value)) is not None:
+            text = changed
+            del defines[name]
+    path = _saved(f"// %%kernel{shown}\n{text}")  # so that its lines keep their numbers
     options: dict[str, Any] = {"instances": instances, "defines": defines, "include_dirs": [Path.cwd()], "flags": flags}
     with ThreadPoolExecutor(1) as compiler:
         usage = compiler.submit(_usage, path, target, options)
@@ -60,15 +67,23 @@ def build(
             raise jk.CompileError(told, error.log, error.file, error.line) from None
     if not (names := dir(module)):
         raise InputError("this cell has no kernel. Write a `__global__ void` function, or in Metal a `kernel void`.")
-    return Cell({name.rpartition("::")[2]: module[name] for name in names}, module._toolchain().name, usage.result())
+    short = [name.rpartition("::")[2] for name in names]
+    variables = (
+        one if short.count(one) == 1 else name.replace("::", "_") for one, name in zip(short, names, strict=True)
+    )
+    return Cell(
+        {variable: module[name] for variable, name in zip(variables, names, strict=True)},
+        module._toolchain().name,
+        usage.result(),
+    )
 
 
 def _saved(text: str) -> Path:
-    """Its lines keep their numbers, and it is named after its first kernel."""
-    code = re.sub(r"//[^\n]*|/\*.*?\*/", "", text, flags=re.DOTALL)
+    """It is named after its first kernel."""
+    code = without_comments(text)
     metal = "__global__" not in code and re.search(r"\bkernel(\]\])?\s+void\b", code)
     first = _FIRST_KERNEL.search(code)
-    content = f"// %%kernel\n{text}".encode(errors="replace")
+    content = text.encode(errors="replace")
     folder = cache.root() / "cells" / hashlib.sha256(content).hexdigest()[:12]
     try:
         folder.mkdir(parents=True, exist_ok=True)

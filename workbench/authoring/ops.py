@@ -21,7 +21,12 @@ _numbers = count(1)  # so that code compiled for an earlier definition is never 
 
 
 def define_op(
-    fn: Function, reference: Function, *example: Any, backward: Function | None = None, **limits: float | None
+    fn: Function,
+    reference: Function,
+    *example: Any,
+    backward: Function | None = None,
+    ulps: float | None = None,
+    relative: float | None = None,
 ) -> Function:
     """Checks `fn` against `reference` on the example inputs, and returns it as an op.
 
@@ -32,7 +37,7 @@ def define_op(
         example: tensors, numbers, booleans and text.
         backward: takes a gradient for each result and then the inputs. It returns a gradient for each input that is
             a floating-point tensor, and is checked against autograd's through the reference.
-        limits: `ulps` and `relative`, as in `wb.check`.
+        ulps, relative: as in `wb.check`.
     """
     if not any(isinstance(one, Tensor) for one in example):
         raise InputError("give example inputs after the reference, as in wb.define_op(fn, reference, x).")
@@ -43,6 +48,7 @@ def define_op(
     with torch.no_grad():
         results = _tuple(reference(*example))
     op = _registered(name, kinds, len(results), fn, reference)
+    limits = {"ulps": ulps, "relative": relative}
     _check("the result", op, reference, example, limits)
     if [one.dtype for one in _tuple(op(*example))] != [one.dtype for one in results]:
         raise CheckError(f"the reference returns {[one.dtype for one in results]}, and fn must return the same.")
@@ -102,7 +108,8 @@ def _check(what: str, fn: Function, reference: Function, example: Sequence[Any],
     try:
         check(lambda *given: _tuple(fn(*given)), lambda *given: _tuple(reference(*given)), *example, **limits)
     except CheckError as error:
-        raise CheckError(f"{what} is wrong: {error}") from None
+        told = re.sub(r"If meant, pass mutates=\S+", "An op must leave its inputs alone.", str(error))
+        raise CheckError(f"{what} is wrong: {told}") from None
 
 
 def _schema_type(place: int, value: Any) -> str:

@@ -23,27 +23,34 @@ from workbench.tables import Table, Tabular, shortened
 
 __all__ = ["replace"]
 
-_ABSENT = object()
-
 
 class _Site:
-    """One module, whose forward can be switched."""
+    """One module, whose forward can be switched. None stands for its class's."""
 
     def __init__(self, module: nn.Module, fn: Function, takes_module: bool) -> None:
         def forward(owner: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            return fn(owner, *args, **kwargs) if takes_module else fn(*args, **kwargs)
+            result = fn(owner, *args, **kwargs) if takes_module else fn(*args, **kwargs)
+            if torch.is_grad_enabled() and _learns((args, kwargs, *owner.parameters())) and not _learns(result):
+                raise RuntimeError(
+                    f"what replaces {type(owner).__name__} has no backward, and would cut off its gradients. "
+                    "Run under torch.no_grad(), or give it one with wb.define_op."
+                )
+            return result
 
         self.module, self.new = module, MethodType(forward, module)
         self.attribute = "_old_forward" if "_old_forward" in vars(module) else "forward"  # inside accelerate's hook
-        self.old = vars(module).get(self.attribute, _ABSENT)
+        self.found = vars(module).get(self.attribute)
+        # A cell that is run again must be compared with the model's own code, and not with its last edit.
+        self.original = forward.replaces = getattr(self.found, "replaces", self.found)  # type: ignore[attr-defined]
 
-    def switch(self, on: bool) -> None:
+    def set(self, forward: Any) -> None:
         vars(self.module).pop(self.attribute, None)
-        if (forward := self.new if on else self.old) is not _ABSENT:
+        if forward is not None:
             vars(self.module)[self.attribute] = forward
 
-    def is_on(self) -> bool:
-        return vars(self.module).get(self.attribute) is self.new
+
+def _learns(nest: Any) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in(nest))
 
 
 @dataclass(frozen=True)
@@ -69,11 +76,10 @@ class Replacement(Tabular):
         return self.before.time.median / self.after.time.median
 
     def undo(self) -> None:
-        """Harmless to repeat."""
-        if not all(site.is_on() for site in self._sites):
-            raise InputError("undo: a module's forward has been replaced again since. Undo that first.")
-        while self._sites:
-            self._sites.pop().switch(False)
+        """Gives the modules their own code back, unless they have been replaced again since."""
+        for site in self._sites:
+            if vars(site.module).get(site.attribute) is site.new:
+                site.set(site.original)
 
     def table(self) -> Table:
         rows = [
@@ -115,7 +121,8 @@ def replace(model: nn.Module, target: type | str, fn: Function, /, *args: Any, *
             differences = _differences(model, sites, args, kwargs)
             runs = _timed(model, sites, args, kwargs, device)
     except BaseException:
-        _switch(sites, False)
+        for site in sites:
+            site.set(site.found)
         raise
     _switch(sites, True)
     return Replacement(tuple(modules), device_name(device), runs[0], runs[1], differences[0], differences[1], sites)
@@ -148,7 +155,7 @@ def _takes_module(fn: Function) -> bool:
 
 def _switch(sites: list[_Site], on: bool) -> None:
     for site in sites:
-        site.switch(on)
+        site.set(site.new if on else site.original)
 
 
 @contextmanager
@@ -165,7 +172,7 @@ def _differences(model: nn.Module, sites: list[_Site], *inputs: Any) -> tuple[fl
     def outputs(on: bool) -> list[Tensor]:
         _switch(sites, on)
         args, kwargs = replica(inputs)
-        return [widened(one) for one in tensors_in(model(*args, **kwargs))]
+        return [one.clone() for one in tensors_in(model(*args, **kwargs))]
 
     called: list[None] = []
     before = outputs(False)
@@ -175,11 +182,13 @@ def _differences(model: nn.Module, sites: list[_Site], *inputs: Any) -> tuple[fl
         after = outputs(True)
     if not called:
         raise CheckError("the model never called those modules on these inputs, so nothing was replaced.")
-    if not before or [one.shape for one in before] != [one.shape for one in after]:
-        shapes = ([tuple(one.shape) for one in found] for found in (before, after))
-        raise CheckError("the model's tensors were {} and would be {}, so nothing was replaced.".format(*shapes))
-    old, new = (torch.cat([one.flatten().cpu() * 1.0 for one in found]) for found in (before, after))
+    was, would = ([f"{one.dtype} {tuple(one.shape)}" for one in found] for found in (before, after))
+    if not before or was != would:
+        raise CheckError(f"the model's outputs were {was} and would be {would}, so nothing was replaced.")
+    old, new = (torch.cat([widened(one).flatten().cpu() * 1.0 for one in found]) for found in (before, after))
     gaps = torch.where((old == new) | (old.isnan() & new.isnan()), 0, (new - old).abs())
+    if gaps.isnan().any():
+        raise CheckError("the model's outputs would have NaN in other places, so nothing was replaced.")
     return float(gaps.max()), float(gaps.norm() / old[old.isfinite()].norm().clamp(min=1e-300))
 
 

@@ -35,7 +35,10 @@ def tuning_chart(benchmark: Benchmark, choices: Mapping[str, Mapping[str, Any]])
     for place, (label, points) in enumerate(list(lines.items())[:_MOST_LINES]):
         style = "o-" if place < len(_COLOURS) else "D--"
         axes.plot(
-            *zip(*sorted(points), strict=True), style, color=_COLOURS[place % len(_COLOURS)], label=shortened(label, 40)
+            *zip(*sorted(points), strict=True),
+            style,
+            color=_COLOURS[place % len(_COLOURS)],
+            label=shortened(label or "measured", 40),
         )
     if benchmark.share(next(iter(choices))) > 0.05:  # or it would flatten the lines, as in the emulator
         axes.axhline(100, color=INK, linewidth=1, zorder=1, label="ceiling")

@@ -11,14 +11,13 @@ from jit_kernels.toolchain.declarations import Declaration, closing, split_list,
 from jit_kernels.toolchain.interface import Recipe
 from jit_kernels.toolchain.programs import BuildFailure
 from jit_kernels.toolchain.signature import Parameter
-from jit_kernels.toolchain.sources import Source
+from jit_kernels.toolchain.sources import Source, without_comments
 
 __all__: list[str] = []
 
 MAX_BUFFERS = 31
 _MAX_TEXT = 64 << 20
 
-_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _KERNEL = re.compile(
     r"(?:\btemplate\s*<([^;{}]*?)>\s*)?(?P<marks>(?:\[\[[^;{}]*?\]\]\s*|\bkernel\s+)+)void\s+(?P<name>\w+)\s*(?=\()"
 )
@@ -115,10 +114,6 @@ def program_text(recipe: Recipe, instances: Sequence[str]) -> str:
                 f'template [[host_name("{host_name(instance, number)}")]] [[kernel]] decltype({instance}) {instance};'
             )
     return "\n".join(lines).encode("ascii", "replace").decode() + "\n"
-
-
-def without_comments(text: str) -> str:
-    return _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n") or " ", text)
 
 
 def _expanded(source: Source, sources: dict[str, Source], above: tuple[str, ...]) -> str:

@@ -42,10 +42,12 @@ def test_an_edited_cell_runs_its_new_code_and_shows_its_registers(shell, device)
         ("", "#define VALUE 3"),
         ("", "constexpr int OTHER = 1, VALUE = 3;"),
         ("", '#include "mine.h"'),
+        ("-D VALUE=3", "#define VALUE 1"),
+        ("", "const int VALUE = (1, 3); constexpr bool WIDE = VALUE == 3; // VALEU"),
     ],
 )
 def test_constants_can_be_set_again_however_the_source_sets_them(shell, device, tmp_path, line, head):
-    (tmp_path / "mine.h").write_text("#ifndef VALUE\n#define VALUE 3\n#endif")
+    (tmp_path / "mine.h").write_text("#define VALUE 3")
     shell.run_cell_magic("kernel", line, head + FILL)
     fill = shell.user_ns["fill"]
     assert (filled(fill, device), filled(fill.using(VALUE=7), device)) == ([3, 3, 0], [7, 7, 0])
@@ -55,7 +57,7 @@ def test_constants_can_be_set_again_however_the_source_sets_them(shell, device, 
 
 def test_a_template_takes_dtypes_and_numbers(shell, device):
     shell.run_cell_magic(
-        "kernel", "", '#include "floats.h"\ntemplate <typename T, int VALUE>' + FILL.replace("float*", "T*")
+        "kernel", "", "#include <cuda_bf16.h>\ntemplate <typename T, int VALUE>" + FILL.replace("float*", "T*")
     )
     assert filled(shell.user_ns["fill"].of(torch.bfloat16, 5), device, torch.bfloat16) == [5, 5, 0]
     with pytest.raises(TypeError, match=r"is a template.*fill\.of"):
@@ -74,6 +76,17 @@ def test_the_emulator_finds_a_bad_index_by_the_cells_line(shell):
     with jk.use("emulate", check=True), pytest.raises(jk.LaunchError, match="at element 3 of `out`") as caught:
         shell.user_ns["fill"][1, 32](torch.zeros(3), 4)
     assert (caught.value.file.name, caught.value.line) == ("fill.cu", 4)
+
+
+def test_kernels_of_one_name_in_two_namespaces_and_hips_own_spelling(shell):
+    versions = (f"namespace v{n} {{ {FILL.replace('VALUE', str(n))} }}" for n in (1, 2))
+    with jk.use("emulate"):
+        shell.run_cell_magic(
+            "kernel",
+            "",
+            "#include <hip/hip_runtime.h>\n" + "\n".join(versions).replace("threadIdx.x", "hipThreadIdx_x"),
+        )
+        assert [filled(shell.user_ns[f"v{n}_fill"], "cpu") for n in (1, 2)] == [[1, 1, 0], [2, 2, 0]]
 
 
 def test_a_metal_cell(shell):
