@@ -7,7 +7,7 @@ import pytest
 from workbench import shipped
 
 LAYERS = [  # each part imports only from those on earlier lines
-    "jit_kernels errors shipped",
+    "jit_kernels collector errors shipped",
     "files tables provenance",
     "traces",
     "measure",

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
+from workbench.collector import collector_paused
 from workbench.errors import InputError
 from workbench.hazards import least
 from workbench.hazards.clocks import Order
-from workbench.hazards.collector import collector_paused
 from workbench.hazards.conflicts import Conflicts
 from workbench.hazards.events import USED_LATE, Problem
 from workbench.hazards.graph import Graph

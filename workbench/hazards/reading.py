@@ -2,8 +2,8 @@
 
 from itertools import islice
 
+from workbench.collector import collector_paused
 from workbench.errors import InputError
-from workbench.hazards.collector import collector_paused
 from workbench.hazards.schedule import MOST_COMMANDS, VERSION, Schedule
 from workbench.traces.document import Document
 

@@ -99,8 +99,7 @@ def plan_for(job: Job, budget: int) -> Plan:
         )
     _, most, cut = min(fitting, key=lambda candidate: candidate[0])
     passes = _passes(job, most, _widened(job, most, cut, budget))
-    attending = [one.peak for one in passes if isinstance(job.steps[one.start], Attention)]
-    spare = min(budget - max(attending, default=0), MOST_FOR_ATTENTION)
+    spare = _spare_for_attention(job, passes, budget)
     return Plan(passes, _least_for_attention(job) + spare)
 
 
@@ -111,6 +110,11 @@ def result_bytes_of(shape: Shape, dtype: torch.dtype, encode: bool) -> int:
 
 def least_budget(job: Job) -> int:
     return min(_peak(_passes(job, *candidate)) for candidate in _candidates(job))
+
+
+def _spare_for_attention(job: Job, passes: tuple[Pass, ...], budget: int) -> int:
+    attending = [one.peak for one in passes if isinstance(job.steps[one.start], Attention)]
+    return min(budget - max(attending, default=0), MOST_FOR_ATTENTION)
 
 
 def _peak(passes: tuple[Pass, ...]) -> int:
@@ -132,7 +136,11 @@ def _candidates(job: Job) -> Iterator[tuple[int, Cut]]:
 
 
 def _widened(job: Job, most: int, cut: Cut, budget: int) -> Cut:
-    """Each pass gets the fewest strips that fit, the last first. Those of a residual block stay in line."""
+    """Each pass gets the fewest strips that fit, the last first. Those of a residual block stay in line.
+
+    Attention gains more from room for its scores than from wider strips, so it keeps that.
+    """
+    spare = _spare_for_attention(job, _passes(job, most, cut), budget)
     shapes, widest = shapes_through(job.steps, job.shape), _widest_rows(job)
     for stop in reversed([*cut]):
         if shapes[stop].skip_channels and stop + 1 in cut:
@@ -144,9 +152,9 @@ def _widened(job: Job, most: int, cut: Cut, budget: int) -> Cut:
         while len(wider) > 1:
             middle = len(wider) // 2
             trial = cut | dict.fromkeys(together, wider[middle])
-            cut, wider = (
-                (trial, wider[middle:]) if _peak(_passes(job, most, trial)) <= budget else (cut, wider[:middle])
-            )
+            passes = _passes(job, most, trial)
+            fits = _peak(passes) <= budget and _spare_for_attention(job, passes, budget) >= spare
+            cut, wider = (trial, wider[middle:]) if fits else (cut, wider[:middle])
     return cut
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from workbench.collector import collector_paused
 from workbench.views.canvas import Picture
 
 __all__: list[str] = []
@@ -19,6 +20,7 @@ def explorer(draw: Callable[..., Picture], **controls: widgets.ValueWidget) -> w
     def png(*values: Any) -> bytes:
         return draw(**dict(zip(controls, values, strict=True))).png
 
+    @collector_paused()
     def redraw(_change: Any = None) -> None:
         image.value = png(*(control.value for control in controls.values()))
 

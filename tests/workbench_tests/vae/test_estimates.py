@@ -9,7 +9,7 @@ from workbench import decodes, shipped, views
 from workbench.cli import main
 from workbench.decodes.pictures import decibels, load
 from workbench.errors import InputError
-from workbench.vae import calibration, estimates
+from workbench.vae import advice, calibration, estimates, planning
 from workbench.vae.models import MODELS, untrained
 
 from .vaes import build
@@ -164,3 +164,8 @@ def test_a_size_whose_rounding_lets_blocks_be_reused_needs_less(height, width, m
     """Recorded on an H100. The second has 96% of the pixels."""
     found = wb.vae.estimate("flux", height, width, dtype=BF16, conv="cudnn", encode=True)
     assert found.expected / 2**20 == pytest.approx(mebibytes, 0.01)
+
+
+def test_wider_strips_do_not_take_the_room_that_attention_needs():
+    job = advice._job("flux", 4096, 4096, BF16, "cudnn", False)
+    assert planning.plan_for(job, 2 * GIB).attention_budget > GIB // 3

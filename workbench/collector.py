@@ -1,4 +1,4 @@
-"""A large schedule is millions of small objects with no cycles, on which Python's collector would only waste time."""
+"""Python's collector would waste time on the many objects of a large schedule, or stall a widget as it draws."""
 
 import gc
 from collections.abc import Iterator
