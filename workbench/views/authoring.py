@@ -11,13 +11,12 @@ from matplotlib.figure import Figure
 
 from workbench.measure.timings import Benchmark
 from workbench.tables import shortened
-from workbench.views.canvas import INK, OURS, PEERS, picture
+from workbench.views.canvas import INK, OURS, PEERS, SERIES, picture
 from workbench.views.explorer import explorer, slider
 
 __all__: list[str] = []
 
 _WARP, _SECTOR, _LINE = 32, 32, 128
-_COLOURS = (OURS, *PEERS[1:], PEERS[0], "#56b4e9")
 _MOST_LINES = 12
 
 
@@ -33,11 +32,11 @@ def tuning_chart(benchmark: Benchmark, choices: Mapping[str, Mapping[str, Any]])
     figure = Figure((9, 3.2))
     axes = figure.subplots()
     for place, (label, points) in enumerate(list(lines.items())[:_MOST_LINES]):
-        style = "o-" if place < len(_COLOURS) else "D--"
+        style = "o-" if place < len(SERIES) else "D--"
         axes.plot(
             *zip(*sorted(points), strict=True),
             style,
-            color=_COLOURS[place % len(_COLOURS)],
+            color=SERIES[place % len(SERIES)],
             label=shortened(label or "measured", 40),
         )
     if benchmark.share(next(iter(choices))) > 0.05:  # or it would flatten the lines, as in the emulator

@@ -23,6 +23,7 @@ P = ParamSpec("P")
 
 INK, OURS, WARNING = "#1f2933", "#1b6ec2", "#c8372d"
 PEERS = ("#9aa5b1", "#e69f00", "#009e73", "#cc79a7")  # apart also to colour-blind eyes
+SERIES = (OURS, *PEERS[1:], PEERS[0], "#56b4e9")  # for lines or kinds that are told apart by colour
 
 _STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": True,

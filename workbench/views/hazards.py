@@ -16,7 +16,7 @@ from workbench.hazards.races import Race
 from workbench.hazards.simulation import Timeline
 from workbench.overlaps.records import PublishedCase
 from workbench.tables import format_time, printable, shortened
-from workbench.views.canvas import INK, OURS, PEERS, WARNING, Picture, picture
+from workbench.views.canvas import INK, OURS, PEERS, SERIES, WARNING, Picture, picture
 from workbench.views.explorer import explorer
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 __all__: list[str] = []
 
 _MOST_STREAMS, _MOST_OPTIONS = 64, 200
-_COLOURS = (OURS, *PEERS[1:], PEERS[0], "#56b4e9")
 
 
 def gantt(analysis: Analysis, window_us: tuple[float, float] | None = None) -> Picture:
@@ -46,14 +45,14 @@ def _gantt(timelines: Mapping[str, Timeline], races: Sequence[Race], window_us: 
     figure = Figure((9, len(timelines) * (0.55 + 0.17 * max(4, len(streams))) + 0.6))
     grid = figure.subplots(len(timelines), sharex=True)
     kinds = list(dict.fromkeys(bar.name.rstrip("0123456789 _") for bar in bars))
-    colours = {kind: _COLOURS[place % len(_COLOURS)] for place, kind in enumerate(kinds)}
+    colours = {kind: SERIES[place % len(SERIES)] for place, kind in enumerate(kinds)}
     racing = {command for race in races for command in (race.first_command, race.second_command)}
     for axes, (title, timeline) in zip(grid, timelines.items(), strict=True):
         _draw_bars(axes, timeline, streams, colours, racing if title == MODES["untracked"] else set())
         axes.set_title(f"{title}: {format_time(timeline.makespan_us)}, simulated", loc="left", fontweight="bold")
     start, end = window_us or (0, max(timeline.makespan_us for timeline in timelines.values()) or 1)
     grid[-1].set(xlim=(start / 1e3, end / 1e3), xlabel="ms")
-    handles = [PolyCollection([], color=colour) for colour in list(colours.values())[: len(_COLOURS)]]
+    handles = [PolyCollection([], color=colour) for colour in list(colours.values())[: len(SERIES)]]
     figure.legend(
         handles, [shortened(printable(kind), 16) for kind in kinds[: len(handles)]], ncols=6, loc="outside upper right"
     )
