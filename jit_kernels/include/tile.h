@@ -127,6 +127,22 @@ JK_INLINE Accumulator<N> mma_by_fma(Accumulator<N> c, Fragment<Scalar, K> a, Til
   return c;
 }
 
+template <typename Scalar, int Rows, int Columns>
+JK_INLINE Fragment<Scalar, Rows> transposed_by_elements(Shared<SharedTile<Scalar, Rows, Columns>> tile,
+                                                        uint32_t first_column, uint32_t lane) {
+  Accumulator<Rows> values;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const uint32_t column = first_column + tile_row(lane, r);
+#pragma unroll
+    for (int i = 0; i < Rows / kLanesPerRow; ++i) {
+      const Floats<2> pair = pair_at(tile, tile_column(lane, i), column & ~1u);
+      values.row[r].at[i] = column % 2 ? pair.at[1] : pair.at[0];
+    }
+  }
+  return narrow<Scalar>(values);
+}
+
 #ifdef JK_TENSOR_CORES
 
 // One instruction, on columns `8 * block` to `8 * block + 7` of `c`.
@@ -175,6 +191,19 @@ JK_INLINE Accumulator<N> mma_by_tensor_cores(Accumulator<N> c, Fragment<float, K
   return c;
 }
 
+template <typename Scalar, int Rows, int Columns>
+JK_INLINE Fragment<Scalar, Rows> transposed_by_ldmatrix(const SharedTile<Scalar, Rows, Columns>* tile,
+                                                        uint32_t first_column, uint32_t lane) {
+  Fragment<Scalar, Rows> a = {};
+#pragma unroll
+  for (int k = 0; k < Rows / 16; ++k) {
+    const uint32_t row = 16 * k + lane / 16 * 8 + lane % 8, column = first_column + lane / 8 % 2 * 8;
+    const uint4 m = ptx::ldmatrix<true>(&tile->words[row][column / 2]);
+    a.row[0].at[2 * k] = m.x, a.row[1].at[2 * k] = m.y, a.row[0].at[2 * k + 1] = m.z, a.row[1].at[2 * k + 1] = m.w;
+  }
+  return a;
+}
+
 #endif
 
 template <bool Transposed, typename Scalar, int N, int K, typename Tile>
@@ -187,6 +216,16 @@ JK_INLINE Accumulator<N> mma(Accumulator<N> c, Fragment<Scalar, K> a, Tile b, ui
 }
 
 }  // namespace detail
+
+// 16 columns of a shared tile, as the rows of a left operand. All `kLanes` lanes must call it.
+template <typename Scalar, int Rows, int Columns>
+JK_INLINE Fragment<Scalar, Rows> load_transposed(Shared<SharedTile<Scalar, Rows, Columns>> tile, uint32_t first_column,
+                                                 uint32_t lane) {
+#ifdef JK_TENSOR_CORES
+  if (sizeof(Scalar) == 2) return detail::transposed_by_ldmatrix(tile, first_column, lane);
+#endif
+  return detail::transposed_by_elements(tile, first_column, lane);
+}
 
 // c + a @ b. All `kLanes` lanes must call it, each with its own index. fp32 uses tensor cores only with `allow_tf32`.
 template <typename Scalar, int N, int K>

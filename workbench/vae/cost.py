@@ -239,10 +239,11 @@ def _convolution_cost(job: Job, step: Convolution, inputs: _Extent, outputs: _Ex
     """`residual` is alive until the filter's input is built."""
     itemsize, time = job.dtype.itemsize, step.time
     in_channels, out_channels = inputs.shape.channels, outputs.shape.channels
-    frame = len(step.padded_rows(range(outputs.rows))) * len(step.padded_columns(inputs.shape)) * in_channels
+    rows = max(len(step.padded_rows(range(odd, odd + outputs.rows))) for odd in (0, 1))
+    frame = rows * len(step.padded_columns(inputs.shape)) * in_channels
     filter_input = frame * (time.size * inputs.chunk_frames if time.stacked else inputs.chunk_frames + time.size - 1)
-    fan_in = time.size * step.kernel_size**2 * in_channels
-    filters = fan_in * out_channels
+    fan_in = (4 if step.transposed else time.size * step.kernel_size**2) * in_channels
+    filters = fan_in * out_channels * (4 if step.transposed else 1)
 
     if not job.uses_tensor_cores:
         im2col = fan_in * outputs.chunk // out_channels

@@ -101,7 +101,7 @@ class Executor:
         residual = [Chunk(ONE_FRAME, list(slice_rows(skip, rows)))] if step.ends_residual else ()
         skip = ops.shortcut(step, chunk.cropped(ONE_FRAME, rows)).strips if step.starts_residual else []
         del chunk
-        _, strips, bias, _ = ops.convolve(step, x)
+        _, strips, bias, _ = ops.convolve(step, rows, x)
         return Chunk(ONE_FRAME, strips, bias, residual), skip
 
     def _needed(self, start: int, stop: int, region: Region) -> Region:

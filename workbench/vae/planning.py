@@ -11,7 +11,7 @@ clip is cut into segments, each with a halo of frames.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, product
 from typing import NamedTuple
@@ -80,13 +80,18 @@ def job_for(
 ) -> Job:
     """`shape` is that of the first step's input. `results` counts the images or clips whose result is on the device."""
     steps = network.steps if shape.frames > 1 else for_one_frame(network.steps)
-    steps = tuple(
-        with_time_kernel(step, stacked=True) if uses_tensor_cores and _is_faster_stacked(step) else step
-        for step in steps
-    )
+    if uses_tensor_cores and shape.frames > 1:
+        steps = tuple(map(_for_cudnn, steps))
     # After an encode, diffusers' distribution adds four tensors, each half the output's size.
     result_bytes = results * network.result_shape(shape).elements * dtype.itemsize * (3 if network.encodes else 1)
     return Job(steps, shape, dtype, device_type, uses_norm_kernels, uses_tensor_cores, result_bytes)
+
+
+def _for_cudnn(step: Step) -> Step:
+    """The same sums of a video's step, arranged to run faster."""
+    if isinstance(step, Convolution) and step.resample == "up" and step.kernel_size == 3 and step.time.size == 1:
+        return replace(step, transposed=not step.reflects)
+    return with_time_kernel(step, stacked=True) if _is_faster_stacked(step) else step
 
 
 def _is_faster_stacked(step: Step) -> bool:

@@ -47,10 +47,16 @@ def _shuffled(step: PixelShuffle, position: Chunk, x: Tensor) -> Chunk:
         x = x.reshape(frames, height, width, -1, step.frames, step.side, step.side).movedim(3, -1)
     else:
         x = x.reshape(frames, height, width, step.frames, step.side, step.side, -1)
-    x = (
-        x.permute(0, 3, 1, 4, 2, 5, 6)
-        .contiguous()
-        .view(frames * step.frames, height * step.side, width * step.side, -1)
+    x = _contiguous(x.permute(0, 3, 1, 4, 2, 5, 6)).view(
+        frames * step.frames, height * step.side, width * step.side, -1
     )
     first = (position.frames.start - 1) * step.frames + 1
     return Chunk(range(first, first + len(x)), [(position.first_row * step.side, x.movedim(-1, 1))])
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    """torch's strided copy is bound by the index arithmetic of each element, so this makes the elements wider."""
+    if x.stride(-1) > 1:  # gathers each value once, however often it is repeated
+        x = x[tuple(slice(None if stride else 1) for stride in x.stride())].contiguous().expand_as(x)
+    is_aligned = not any(count * x.itemsize % 8 for count in (x.shape[-1], x.storage_offset(), *x.stride()[:-1]))
+    return x.view(torch.int64).contiguous().view(x.dtype) if is_aligned and x.stride(-1) == 1 else x.contiguous()

@@ -101,6 +101,8 @@ class Convolution(_Pointwise):
     """Whether the skip connection is added to its output."""
     upsamples_in_float32: bool = False
     """Qwen-Image and Wan do, which rounds a float64 input."""
+    transposed: bool = False
+    """Whether its upsampling and its 3×3 filter run as one transposed 4×4 convolution, with 4/9 of the FLOPs."""
 
     def output_shape(self, shape: Shape) -> Shape:
         height, width = (2 * n if self.resample == "up" else n // 2 if self.resample else n for n in shape[:2])
@@ -108,20 +110,28 @@ class Convolution(_Pointwise):
         return Shape(height, width, self.out_channels, skip_channels, cdiv(shape.frames, self.time.stride))
 
     def padded_rows(self, rows: range) -> range:
-        """The rows that the filter reads for these output rows, after any upsampling."""
+        """The rows of the filter's input for these output rows, after any upsampling that is a step of its own."""
         if self.resample == "down":
             return range(2 * rows.start, 2 * rows.stop + 1)
+        if self.transposed:  # it cannot crop less from the top of its result than from the bottom
+            needed = self.input_rows(rows)
+            return range(needed.start - (rows.start % 2 > rows.stop % 2), needed.stop)
         return range(rows.start - self.kernel_size // 2, rows.stop + self.kernel_size // 2)
 
     def padded_columns(self, shape: Shape) -> range:
         """Likewise, but for zeros on both sides, which the convolution library adds."""
         if self.reflects:
             return range(-(self.kernel_size // 2), shape.width + self.kernel_size // 2)
-        return range(2 * shape.width if self.resample == "up" else shape.width + (self.resample == "down"))
+        return range(2 * shape.width if self.upsamples_first else shape.width + (self.resample == "down"))
+
+    @property
+    def upsamples_first(self) -> bool:
+        return self.resample == "up" and not self.transposed
 
     def input_rows(self, rows: range) -> range:
-        padded = self.padded_rows(rows)
-        return _before_upsampling(padded, 2) if self.resample == "up" else padded
+        if self.resample == "up":
+            return _before_upsampling(range(rows.start - self.kernel_size // 2, rows.stop + self.kernel_size // 2), 2)
+        return self.padded_rows(rows)
 
     def input_frames(self, frames: range) -> range:
         size, lookahead, stride = self.time[:3]

@@ -56,6 +56,8 @@ class Streams:
         if isinstance(step, Convolution):
             cache = FrameCache(step, region.frames, in_shape.frames, self.chunk_frames)
             return _ConvolutionStream(self.ops, step, in_shape, region, skips, cache).outputs(inputs)
+        if isinstance(step, Join):
+            return map(partial(self._join, step, skips[-1], region.rows), inputs)
         inputs = map(self.ops.finished, inputs)
         match step:
             case Attention():
@@ -64,8 +66,6 @@ class Streams:
                 return _unpacked(map(partial(self._shuffle, step, region), inputs))
             case Fork():
                 return map(partial(_fork, skips[-1]), inputs)
-            case Join():
-                return map(partial(_join, step, skips[-1], region.rows), inputs)
 
     def _attend(self, step: Attention, shape: Shape, rows: range, chunk: Chunk) -> Chunk:
         y = self.ops.empty_map(len(chunk.frames), shape.channels, len(rows), shape.width)
@@ -76,6 +76,17 @@ class Streams:
             y[index] = Chunk(frames, strips).values[0]
             del keys_and_values, strips
         return Chunk(chunk.frames, [(rows.start, y)])
+
+    def _join(self, step: Join, skip: Skip, rows: range, chunk: Chunk) -> Chunk:
+        chunk = self.ops.finished(chunk) if chunk.residual else chunk
+        y, next_frame = chunk.values, range(chunk.frames.stop, chunk.frames.stop + 1)
+        inputs = skip.get(step.skip_region(Region(chunk.frames, rows)).frames)
+        resampled = resampled_skip(step, inputs, y.shape[1]).cropped(chunk.frames, rows)
+        skip.drop_before(step.skip_region(Region(next_frame, rows)).frames.start)
+        if chunk.bias is not None:
+            return self.ops.finished(chunk._replace(residual=[resampled]))
+        y += resampled.values
+        return chunk
 
     def _shuffle(self, step: PixelShuffle, region: Region, chunk: Chunk) -> list[Chunk]:
         whole = pixel_shuffle(step, chunk).cropped(*region)
@@ -100,7 +111,7 @@ class _ConvolutionStream:
 
     def _convolved(self, inputs: Stream) -> Stream:
         windows = filter(attrgetter("frames"), map(self._filter_input, inputs))
-        outputs = map(partial(self.ops.convolve, self.step), windows)
+        outputs = map(partial(self.ops.convolve, self.step, self.region.rows), windows)
         return map(partial(_with_residual, self.skips[-1]), outputs) if self.step.ends_residual else outputs
 
     def _filter_input(self, chunk: Chunk) -> Chunk:
@@ -144,14 +155,6 @@ def _with_residual(skip: Skip, chunk: Chunk) -> Chunk:
 def _fork(skip: Skip, chunk: Chunk) -> Chunk:
     if overlap(chunk.frames, skip.region.frames):
         skip.chunks.append(chunk.cropped(*skip.region))
-    return chunk
-
-
-def _join(step: Join, skip: Skip, rows: range, chunk: Chunk) -> Chunk:
-    y, next_frame = chunk.values, range(chunk.frames.stop, chunk.frames.stop + 1)
-    inputs = skip.get(step.skip_region(Region(chunk.frames, rows)).frames)
-    y += resampled_skip(step, inputs, y.shape[1]).cropped(chunk.frames, rows).values
-    skip.drop_before(step.skip_region(Region(next_frame, rows)).frames.start)
     return chunk
 
 

@@ -60,7 +60,7 @@ class StripOps:
         if len(chunk.residual) > 1 or (step.upsamples_in_float32 and self.dtype == torch.float64):
             chunk = self.finished(chunk)
         x = chunk.values.float().double() if step.upsamples_in_float32 and self.dtype == torch.float64 else chunk.values
-        window, upsamples = cache.advance(chunk.frames), step.resample == "up"
+        window, upsamples = cache.advance(chunk.frames), step.upsamples_first
         padded_rows, padded_columns = step.padded_rows(rows), step.padded_columns(in_shape)
         frame_shape = len(padded_rows), len(padded_columns)
         if step.time.stacked:
@@ -93,13 +93,17 @@ class StripOps:
         block_input = chunk if total is None else Chunk(chunk.frames, [(chunk.first_row, total)])
         return Chunk(window.outputs, [(rows.start, out)]), block_input
 
-    def convolve(self, step: Convolution, filter_input: Chunk) -> Chunk:
-        """The convolution alone. Its bias is left to be added."""
+    def convolve(self, step: Convolution, rows: range, filter_input: Chunk) -> Chunk:
+        """The convolution alone, for output `rows`. Its bias is left to be added."""
         (weight, bias), x = self.weights.filter(step), filter_input.values
         stride = 2 if step.resample == "down" else 1
         padding = 0 if step.resample == "down" or step.reflects else step.kernel_size // 2
         if weight.ndim == 2:
             y = functional.linear(x.movedim(1, -1), weight).movedim(-1, 1)
+        elif step.transposed:  # input row r gives rows 2r - 1 to 2r + 2, and `padding` crops those that are incomplete
+            padded = step.padded_rows(rows)
+            top, bottom = rows.start - (2 * padded.start - 1), 2 * padded.stop + 1 - rows.stop
+            y = functional.conv_transpose2d(x, weight, stride=2, padding=(top, 1), output_padding=(top - bottom, 0))
         elif weight.ndim == 4:
             y = functional.conv2d(x, weight, None, stride, (0, padding))
         else:

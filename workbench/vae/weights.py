@@ -1,5 +1,6 @@
 """Fetches a VAE's weights from wherever offloading keeps them, and converts them. The VAE is not modified."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -58,7 +59,9 @@ class WeightCache:
             weight = self._parameter(step.layer, "weight")
             if weight.ndim == 5 and step.time.size == 1:  # a first frame is preceded by zeros: the last tap counts
                 weight = weight[:, :, -1]
-            if step.time.stacked:
+            if step.transposed:
+                weight = _after_upsampling(weight.to(self._device, self._dtype))
+            elif step.time.stacked:
                 weight = self._dense(weight.permute(0, 3, 4, 2, 1)).flatten(3).movedim(-1, 1)
             elif step.kernel_size == step.time.size == 1:
                 weight = self._dense(weight.flatten(1))
@@ -111,3 +114,16 @@ class WeightCache:
         if tensor.is_meta and hasattr(module, "_hf_hook"):  # accelerate's sequential offload
             tensor = module._hf_hook.weights_map[name]
         return tensor.detach()
+
+
+def _after_upsampling(weight: Tensor) -> Tensor:
+    """The transposed 4×4 filter that equals nearest upsampling by two, and then this 3×3 one.
+
+    An upsampled pixel is two rows tall, so from each of four output rows, one or two of the filter's rows fall on it.
+    """
+    taps = slice(2, 3), slice(1, 3), slice(0, 2), slice(0, 1)
+    out_channels, in_channels = weight.shape[:2]
+    summed = weight.new_empty(in_channels, 4, 4, out_channels)
+    for (row, rows), (column, columns) in product(enumerate(taps), repeat=2):
+        summed[:, row, column] = weight[:, :, rows, columns].sum((2, 3)).T
+    return summed.movedim(-1, 1)

@@ -4,7 +4,8 @@
 //     dq = dscores @ k       dk = dscores.T @ q       dv = p.T @ dout
 //
 // A block takes each window twice: with queries as rows for dq, and with keys as rows for dk and dv. So nothing is
-// transposed, and every gradient has one writer. The second pass finds its operands in the caches.
+// transposed, and every gradient has one writer. The second pass finds its operands in the caches. A window of one tile
+// needs no second pass: see backward_one_tile.h.
 //
 // What is summed over windows goes to rows of partial sums, one for each block or warp, for sum_partials.h to add up.
 #pragma once
@@ -52,6 +53,7 @@ struct Backward {
 
   Head head;
   jk::Global<const Scalar> dout;
+  jk::Global<Scalar> dqkv;
   PartialSums partials;
   uint32_t group;
 
@@ -68,8 +70,13 @@ struct Backward {
     return jk::mma_transposed(Scores{}, rows, &head.staged->mixed, head.lane(), head.params.allow_tf32);
   }
 
-  JK_INLINE Scores scores(Window window, Queries queries, uint32_t key_tile) const {
-    return head.scores(window, kQuery, queries.tokens, queries.q.rows, queries.tile, key_tile);
+  // Stages a tile of keys.
+  JK_INLINE_ON_GPU Scores scores(Window window, Queries queries, uint32_t key_tile) const {
+    const TokenPair keys = key_tile == queries.tile ? queries.tokens : head.locate(window, key_tile);
+    const Rows k = head.load(kKey, keys), v = head.load(kValue, keys);
+    const Scores bias = head.bias(kQuery, queries.tile, key_tile);
+    head.stage(keys, head.normalise(k).rows, v);
+    return head.scores(window, queries.tokens, queries.q.rows, bias);
   }
 
   JK_INLINE_ON_GPU Scores dscores(Queries queries, Scores exponentials, Scores dp) const {
@@ -84,9 +91,8 @@ struct Backward {
     return dp;
   }
 
-  // Stages a tile of keys, for queries whose statistics are known.
+  // For queries whose statistics are known.
   JK_INLINE_ON_GPU Scores recompute_dscores(Window window, Queries queries, uint32_t key_tile) const {
-    head.stage_keys(head.locate(window, key_tile));
     Scores values = scores(window, queries, key_tile);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -99,20 +105,19 @@ struct Backward {
   }
 
   // Fills in the statistics, by one sweep over the keys. Returns dscores of the last tile, which stays staged.
-  JK_INLINE_ON_GPU Scores find_statistics(Window window, jk::Local<Queries> queries, uint32_t tiles) const {
+  JK_INLINE_ON_GPU Scores find_statistics(Window window, jk::Local<Queries> queries) const {
     OnlineSoftmax softmax;
     PerRow delta = {};
     Scores exponentials, last_dp;
     uint32_t key_tile = 0;
     do {
-      head.stage_keys(key_tile == queries.tile ? queries.tokens : head.locate(window, key_tile));
       exponentials = scores(window, queries, key_tile);
       const PerRow rescale = softmax.update(exponentials);
       last_dp = dp(queries.dout);
       const PerRow dot = dot_rows(exponentials, last_dp);
 #pragma unroll
       for (int r = 0; r < 2; ++r) delta.at[r] = jk::fma(delta.at[r], rescale.at[r], dot.at[r]);
-    } while (++key_tile < tiles);
+    } while (++key_tile < head.params.tiles);
     const PerRow inverse_sum = softmax.inverse_sum();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -135,17 +140,33 @@ struct Backward {
     return scale_rows(sums, {{head.scale * input.inverse_norm.at[0], head.scale * input.inverse_norm.at[1]}});
   }
 
+  // Takes dscores @ k. Returns the lane's share of dscale: the sum of dscores * (q @ k.T) is that of q * (dscores @ k).
+  JK_INLINE_ON_GPU float store_dq(TokenPair queries, typename Head::Normalised q, Sums sums) const {
+    head.store(dqkv, 3, kQuery, queries, input_gradient(sums, q));
+    if (!head.params.needs_dscales) return 0;
+    const PerRow dot = dot_rows(sums, jk::widen(q.rows));
+    return head.lane() % jk::kLanesPerRow == 0 ? dot.at[0] + dot.at[1] : 0;
+  }
+
+  // For keys or values. A padded query's output is dropped, so its dq is zero.
+  JK_INLINE_ON_GPU void store_gradient(Window window, Part part, TokenPair keys, Sums gradient) const {
+    head.store(dqkv, 3, part, keys, gradient);
+    if (head.params.needs_dpadding && window.on_edge) add_to_dpadding(part, keys, gradient);
+  }
+
   // The second pass, for one tile of keys.
-  JK_INLINE_ON_GPU void key_gradients(Window window, uint32_t key_tile, uint32_t tiles, jk::Shared<float> statistics,
-                                      jk::Global<Scalar> dqkv) const {
+  JK_INLINE_ON_GPU void key_gradients(Window window, uint32_t key_tile, jk::Shared<float> statistics) const {
+    const uint32_t tiles = head.params.tiles;
     const TokenPair keys = head.locate(window, key_tile);
     const Rows raw_k = head.load(kKey, keys), v = head.load(kValue, keys);
     const auto k = head.normalise(raw_k);
     Sums dk = {}, dv = {};
     for (uint32_t query_tile = 0; query_tile < tiles; ++query_tile) {
       const TokenPair queries = query_tile == key_tile ? keys : head.locate(window, query_tile);
-      head.stage(queries, head.load(kQuery, queries), load_dout(queries));
-      Scores p = head.scores(window, kKey, keys, k.rows, key_tile, query_tile), ds = dp(v);
+      const Rows q = head.load(kQuery, queries), gradient = load_dout(queries);
+      const Scores bias = head.bias(kKey, key_tile, query_tile);
+      head.stage(queries, head.normalise(q).rows, gradient);
+      Scores p = head.scores(window, keys, k.rows, bias), ds = dp(v);
 #pragma unroll
       for (int i = 0; i < kTokens / 4; ++i) {
         const uint32_t token = query_tile * kTokens + jk::tile_column(head.lane(), i);
@@ -159,13 +180,8 @@ struct Backward {
       dv = head.mix(dv, p, &head.staged->mixed);
       dk = head.mix(dk, ds, &head.staged->scored);
     }
-    dk = input_gradient(dk, k);
-    head.store(dqkv, 3, kKey, keys, dk);
-    head.store(dqkv, 3, kValue, keys, dv);
-    if (head.params.needs_dpadding && window.on_edge) {  // a padded query's output is dropped, so its dq is zero
-      add_to_dpadding(kKey, keys, dk);
-      add_to_dpadding(kValue, keys, dv);
-    }
+    store_gradient(window, kKey, keys, input_gradient(dk, k));
+    store_gradient(window, kValue, keys, dv);
   }
 
   JK_INLINE uint64_t partial_row_of_warp() const { return uint64_t(group) * Head::kWarps + head.warp(); }
@@ -189,6 +205,12 @@ struct Backward {
     }
   }
 
+  JK_INLINE void store_dscale(float lane_share) const {
+    if (!head.params.needs_dscales) return;
+    const float sum = jk::sum_over_lanes(jk::Floats<1>{{lane_share}}, jk::kLanes).at[0];
+    if (head.lane() == 0) partials.dscales[partial_row_of_warp() * head.params.heads + head.index] = sum;
+  }
+
   JK_INLINE void store_dbias(Scores dbias, uint32_t query_tile, uint32_t key_tile) const {
     const uint32_t tokens = head.params.geometry.tokens;
     const auto matrix = partials.dbias + (uint64_t(group) * head.params.heads + head.index) * tokens * tokens;
@@ -209,9 +231,9 @@ struct Backward {
 };
 
 template <typename Head>
-JK_INLINE Backward<Head> backward_of(Head head, jk::Global<const typename Head::Scalar> dout, PartialSums partials,
-                                     uint32_t group) {
-  return {head, dout, partials, group};
+JK_INLINE Backward<Head> backward_of(Head head, jk::Global<const typename Head::Scalar> dout,
+                                     jk::Global<typename Head::Scalar> dqkv, PartialSums partials, uint32_t group) {
+  return {head, dout, dqkv, partials, group};
 }
 
 template <int Columns>
@@ -224,50 +246,36 @@ JK_INLINE jk::Accumulator<Columns> add(jk::Accumulator<Columns> a, jk::Accumulat
   return a;
 }
 
-// With `OneTile`, dbias is summed in registers. A larger window's does not fit there, and is left to `bias_gradient`.
-template <bool OneTile, typename Head>
-JK_INLINE void input_gradients(Backward<Head> backward, jk::Global<typename Head::Scalar> dqkv,
-                               jk::Shared<float> statistics, jk::Global<float> saved) {
+// For a window of several tiles, whose dbias does not fit in registers and is left to `bias_gradient`.
+template <typename Head>
+JK_INLINE void input_gradients(Backward<Head> backward, jk::Shared<float> statistics, jk::Global<float> saved) {
   const Head head = backward.head;
   jk::Uniform<AttentionParams> params = head.params;
-  const uint32_t tiles = OneTile ? 1 : params.tiles;
-  const bool first_of_row = head.lane() % jk::kLanesPerRow == 0;
-  typename Head::Scores dbias = {};
   float dscale = 0;
   for (uint32_t index = backward.group; index < params.windows; index += params.groups) {
     const Window window = window_at(params.geometry, index);
-    for (uint32_t query_tile = 0; query_tile < tiles; ++query_tile) {
+    for (uint32_t query_tile = 0; query_tile < params.tiles; ++query_tile) {
       auto queries = backward.load_queries(window, query_tile);
-      const auto last = backward.find_statistics(window, queries, tiles);
+      const auto last = backward.find_statistics(window, queries);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        if (!first_of_row) continue;
-        const uint32_t tokens = tiles * Head::kTokens, token = head.token(query_tile, r);
+        if (head.lane() % jk::kLanesPerRow != 0) continue;
+        const uint32_t tokens = params.tiles * Head::kTokens, token = head.token(query_tile, r);
         store_statistics(statistics, tokens, token, queries.statistics[r]);
-        if (OneTile || !params.needs_dbias) continue;
+        if (!params.needs_dbias) continue;
         store_statistics(saved + backward.saved_offset(index), tokens, token, queries.statistics[r]);
       }
-      if (OneTile) dbias = add(dbias, last);
       auto dq = head.mix({}, last, &head.staged->scored);
-      for (uint32_t key_tile = 0; key_tile + 1 < tiles; ++key_tile) {
+      for (uint32_t key_tile = 0; key_tile + 1 < params.tiles; ++key_tile) {
         dq = head.mix(dq, backward.recompute_dscores(window, queries, key_tile), &head.staged->scored);
       }
-      if (params.needs_dscales) {  // the sum of dscores * (q @ k.T) is that of q * (dscores @ k)
-        const PerRow dot = dot_rows(dq, jk::widen(queries.q.rows));
-        dscale += first_of_row ? dot.at[0] + dot.at[1] : 0;
-      }
-      head.store(dqkv, 3, kQuery, queries.tokens, backward.input_gradient(dq, queries.q));
+      dscale += backward.store_dq(queries.tokens, queries.q, dq);
     }
-    for (uint32_t key_tile = 0; key_tile < tiles; ++key_tile) {
-      backward.key_gradients(window, key_tile, tiles, statistics, dqkv);
+    for (uint32_t key_tile = 0; key_tile < params.tiles; ++key_tile) {
+      backward.key_gradients(window, key_tile, statistics);
     }
   }
-  if (OneTile && params.needs_dbias) backward.store_dbias(dbias, 0, 0);
-  if (params.needs_dscales) {
-    dscale = jk::sum_over_lanes(jk::Floats<1>{{dscale}}, jk::kLanes).at[0];
-    const uint64_t slot = backward.partial_row_of_warp() * params.heads + head.index;
-    if (head.lane() == 0) backward.partials.dscales[slot] = dscale;
-  }
+  backward.store_dscale(dscale);
 }
 
 // One tile of dbias, summed over the block's windows.

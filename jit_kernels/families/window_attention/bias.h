@@ -1,7 +1,7 @@
 // The bias, repacked once a call in the order in which warps read it, so that every load is 16 bytes and coalesced.
 //
 // The packed bias is fp32 (orientation, head, row / 16, column / 8, lane, 4), and is padded to whole tiles. Its second
-// orientation is transposed, for the half of the backward whose rows are keys.
+// orientation is transposed, for the backward's second pass, whose rows are keys.
 #pragma once
 
 #include "tile.h"

@@ -134,14 +134,19 @@ struct Head {
   JK_INLINE uint32_t first_token(uint32_t tile) const { return tile * Tokens + warp() * jk::kTileRows; }
   JK_INLINE uint32_t token(uint32_t tile, int r) const { return first_token(tile) + jk::tile_row(lane(), r); }
 
+  // Neighbouring lanes hold the same two tokens, so each finds one of them.
   JK_INLINE_ON_GPU TokenPair locate(Window window, uint32_t tile) const {
-    return {{token_at(params.geometry, window, token(tile, 0)), token_at(params.geometry, window, token(tile, 1))}};
+    const Token own = token_at(params.geometry, window, token(tile, lane() % 2));
+    const uint32_t even = lane() & ~1u, odd = lane() | 1;
+    return {{{jk::shuffle(own.pixel, even), jk::shuffle(own.region, even)},
+             {jk::shuffle(own.pixel, odd), jk::shuffle(own.region, odd)}}};
   }
 
   // Within the head: the first of the `kPack` channels that a lane holds from `at[i]` on.
   JK_INLINE uint32_t channel(int i) const { return i * jk::kLanesPerRow + lane() % jk::kLanesPerRow * kPack; }
 
-  // From a (pixels, parts, heads, head_dim) map. Tokens that are no pixel are zeros, unless `with_padding`.
+  // From a (pixels, parts, heads, head_dim) map. Tokens that are no pixel are zeros, unless `with_padding`. Every lane
+  // loads something: predicated loads would cost a tenth more instructions, in moves and in addresses.
   JK_INLINE_ON_GPU Rows load(jk::Global<const Scalar> map, uint32_t parts, uint32_t part, TokenPair tokens,
                              bool with_padding) const {
     constexpr int kPerWord = 4 / sizeof(Scalar);
@@ -153,10 +158,10 @@ struct Head {
       const auto pixel = token.is_pixel() ? map + uint64_t(token.pixel) * (parts * width()) : padding;
 #pragma unroll
       for (int i = 0; i < Dim / 4; i += kPack) {
-        jk::Words<Scalar, kPack> pack = {};
-        if (exists && channel(i) < params.head_dim) pack = jk::load<kPack>(pixel + offset(part, i));
+        const auto pack = jk::load<kPack>(pixel + offset(part, i));
+        const bool is_kept = exists && channel(i) < params.head_dim;
 #pragma unroll
-        for (int w = 0; w < kPack / kPerWord; ++w) rows.row[r].at[i / kPerWord + w] = pack.at[w];
+        for (int w = 0; w < kPack / kPerWord; ++w) rows.row[r].at[i / kPerWord + w] = is_kept ? pack.at[w] : 0;
       }
     }
     return rows;
@@ -180,8 +185,9 @@ struct Head {
     }
   }
 
+  // Within a pixel. A channel past the head's last stands for its first.
   JK_INLINE uint32_t offset(uint32_t part, int i) const {
-    return part * width() + index * params.head_dim + channel(i);
+    return part * width() + index * params.head_dim + (channel(i) < params.head_dim ? channel(i) : 0);
   }
 
   JK_INLINE_ON_GPU Normalised normalise(Rows rows) const {
@@ -196,7 +202,7 @@ struct Head {
   // Replaces the tile in shared memory. Every thread of the block must call it.
   JK_INLINE_ON_GPU void stage(TokenPair tokens, Rows scored, Rows mixed) const {
     jk::barrier();
-    jk::store(&staged->scored, first_token(0), normalise(scored).rows, lane());
+    jk::store(&staged->scored, first_token(0), scored, lane());
     jk::store(&staged->mixed, first_token(0), mixed, lane());
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -205,15 +211,15 @@ struct Head {
     jk::barrier();
   }
 
-  JK_INLINE void stage_keys(TokenPair keys) const { stage(keys, load(kKey, keys), load(kValue, keys)); }
-
-  // In base 2, with the bias and the mask. `rows` are of `row_tile`, and `column_tile` is the one that is staged.
-  JK_INLINE_ON_GPU Scores scores(Window window, Part row_part, TokenPair tokens, Rows rows, uint32_t row_tile,
-                                 uint32_t column_tile) const {
+  JK_INLINE_ON_GPU Scores bias(Part row_part, uint32_t row_tile, uint32_t column_tile) const {
     const uint32_t padded = params.tiles * Tokens;
     const uint64_t matrix = (row_part == kKey ? params.heads : 0) + index;
-    const Scores bias = load_bias<Tokens>(packed_bias + matrix * (padded * padded), padded, first_token(row_tile),
-                                          column_tile * Tokens, lane());
+    return load_bias<Tokens>(packed_bias + matrix * (padded * padded), padded, first_token(row_tile),
+                             column_tile * Tokens, lane());
+  }
+
+  // Of `rows` with the staged tile: in base 2, with the bias and the mask.
+  JK_INLINE_ON_GPU Scores scores(Window window, TokenPair tokens, Rows rows, Scores bias) const {
     Scores result = jk::mma_transposed(Scores{}, rows, &staged->scored, lane(), params.allow_tf32);
     const float factor = scale * kLog2E;
 #pragma unroll

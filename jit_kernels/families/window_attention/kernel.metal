@@ -1,4 +1,4 @@
-#include "backward.h"
+#include "backward_one_tile.h"
 #include "forward.h"
 #include "sum_partials.h"
 
@@ -21,7 +21,22 @@ void forward(const device Scalar* qkv [[buffer(0)]], const device Scalar* paddin
   attend<OneTile>(head, out, block.y, block.z);
 }
 
-template <typename Scalar, int Dim, int Tokens, bool OneTile>
+template <typename Scalar, int Dim, int Tokens>
+[[kernel, max_total_threads_per_threadgroup(kMaxThreads)]]
+void backward_one_tile(const device Scalar* qkv [[buffer(0)]], const device Scalar* padding [[buffer(1)]],
+                       const device float* packed_bias [[buffer(2)]], const device void* head_scales [[buffer(3)]],
+                       const device Scalar* dout [[buffer(4)]], device Scalar* dqkv [[buffer(5)]],
+                       device float* saved [[buffer(6)]], device float* dbias [[buffer(7)]],
+                       device float* dscales [[buffer(8)]], device float* dpadding [[buffer(9)]],
+                       constant AttentionParams& params [[buffer(10)]], uint3 block [[threadgroup_position_in_grid]],
+                       uint3 tid [[thread_position_in_threadgroup]]) {
+  threadgroup OneTileShared<Scalar, Dim, Tokens> shared[1];
+  const float scale = head_scale(head_scales, params, block.x);
+  const Head<Scalar, Dim, Tokens> head = {qkv, padding, packed_bias, scale, params, &shared->staged, block.x, tid.x};
+  one_tile_gradients(backward_of(head, dout, dqkv, {dbias, dscales, dpadding}, block.z), shared);
+}
+
+template <typename Scalar, int Dim, int Tokens>
 [[kernel, max_total_threads_per_threadgroup(kMaxThreads)]]
 void backward(const device Scalar* qkv [[buffer(0)]], const device Scalar* padding [[buffer(1)]],
               const device float* packed_bias [[buffer(2)]], const device void* head_scales [[buffer(3)]],
@@ -31,10 +46,10 @@ void backward(const device Scalar* qkv [[buffer(0)]], const device Scalar* paddi
               constant AttentionParams& params [[buffer(10)]], uint3 block [[threadgroup_position_in_grid]],
               uint3 tid [[thread_position_in_threadgroup]]) {
   threadgroup Staged<Scalar, Dim, Tokens> staged[1];
-  threadgroup float statistics[kStatistics * (OneTile ? Tokens : kMaxTokens)];
+  threadgroup float statistics[kStatistics * kMaxTokens];
   const float scale = head_scale(head_scales, params, block.x);
   const Head<Scalar, Dim, Tokens> head = {qkv, padding, packed_bias, scale, params, staged, block.x, tid.x};
-  input_gradients<OneTile>(backward_of(head, dout, {dbias, dscales, dpadding}, block.z), dqkv, statistics, saved);
+  input_gradients(backward_of(head, dout, dqkv, {dbias, dscales, dpadding}, block.z), statistics, saved);
 }
 
 template <typename Scalar, int Dim, int Tokens>
@@ -47,5 +62,5 @@ void backward_bias(const device Scalar* qkv [[buffer(0)]], const device Scalar* 
   threadgroup Staged<Scalar, Dim, Tokens> staged[1];
   const float scale = head_scale(head_scales, params, block.x);
   const Head<Scalar, Dim, Tokens> head = {qkv, padding, packed_bias, scale, params, staged, block.x, tid.x};
-  bias_gradient(backward_of(head, dout, {dbias}, block.z), saved, block.y);
+  bias_gradient(backward_of(head, dout, nullptr, {dbias}, block.z), saved, block.y);
 }

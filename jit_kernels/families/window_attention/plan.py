@@ -54,8 +54,7 @@ class Variant(NamedTuple):
         return [
             self.instance("forward", self.tile, "true"),
             *(self.instance("forward", tile, "false") for tile in self.forward_tiles),
-            *(self.instance("backward", self.tile, one_tile) for one_tile in CPP_BOOLS.values()),
-            self.instance("backward_bias", self.tile),
+            *(self.instance(kernel, self.tile) for kernel in ("backward_one_tile", "backward", "backward_bias")),
             "pack_bias",
             "sum_partials",
         ]
@@ -141,8 +140,10 @@ def plan_backward(
     warps = groups * tile // TILE_ROWS
     bias_launch = problem.launch(variant.instance("backward_bias", tile), tiles**2, bias_groups)
     return BackwardPlan(
-        pack_bias=problem.pack_bias(orientations=2),
-        launch=problem.launch(variant.instance("backward", tile, CPP_BOOLS[tiles == 1]), 1, groups, needs),
+        pack_bias=problem.pack_bias(orientations=1 if tiles == 1 else 2),
+        launch=problem.launch(
+            variant.instance("backward_one_tile" if tiles == 1 else "backward", tile), 1, groups, needs
+        ),
         reads_padding=problem.reads_padding,
         bias_launch=bias_launch if dbias and tiles > 1 else None,
         statistics_shape=(problem.windows, heads, 3, tiles * tile),

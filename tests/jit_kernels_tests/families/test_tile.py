@@ -20,7 +20,7 @@ template <typename Scalar>
 __global__ void products(const float* a, const float* b, const float* c, float* out, int allow_tf32) {
   __shared__ jk::SharedTile<Scalar, 48, 32> b_tile;
   __shared__ jk::SharedTile<Scalar, 48, 16> c_tile;
-  two_products(a, b, c, out, allow_tf32, &b_tile, &c_tile, threadIdx.x);
+  three_products(a, b, c, out, allow_tf32, &b_tile, &c_tile, threadIdx.x);
 }
 """,
     ".metal": """
@@ -29,7 +29,7 @@ template <typename Scalar>
                          constant int& allow_tf32, uint lane [[thread_position_in_threadgroup]]) {
   threadgroup jk::SharedTile<Scalar, 48, 32> b_tile[1];
   threadgroup jk::SharedTile<Scalar, 48, 16> c_tile[1];
-  two_products(a, b, c, out, allow_tf32, b_tile, c_tile, lane);
+  three_products(a, b, c, out, allow_tf32, b_tile, c_tile, lane);
 }
 """,
 }
@@ -51,12 +51,16 @@ def integers():
     return [torch.randint(-2, 3, shape).float() for shape in ((16, 32), (48, 32), (48, 16))]
 
 
+def expected(a, b, c):
+    return (a @ b.T + b[:, 16:].T) @ c
+
+
 def assert_exact_and_rounds_only_if_allowed(module, device="cpu"):
     a, b, c = integers()
     for dtype, allow_tf32 in [*((dtype, False) for dtype in DTYPES), (FP32, True)]:
-        assert torch.equal(run(module, dtype, allow_tf32, a, b, c, device), a @ b.T @ c), (dtype, allow_tf32)
+        assert torch.equal(run(module, dtype, allow_tf32, a, b, c, device), expected(a, b, c)), (dtype, allow_tf32)
     fine = 1 + 2**-12  # TF32 rounds it to 1
-    assert torch.equal(run(module, FP32, False, a * fine, b, c, device), a @ b.T @ c * fine)
+    assert torch.equal(run(module, FP32, False, a * fine, b, c, device), expected(a * fine, b, c))
 
 
 def test_products_are_those_of_torch(backend, write):
@@ -71,7 +75,7 @@ def test_the_tensor_core_path_is_right_in_the_ptx_emulator(cuda_compiler, write)
         module = jk.load(source(write, ".cu"), instances=INSTANCES.values())
         assert_exact_and_rounds_only_if_allowed(module)
         a, b, c = integers()
-        assert torch.equal(run(module, FP32, True, a * (1 + 2**-12), b, c), a @ b.T @ c)
+        assert torch.equal(run(module, FP32, True, a * (1 + 2**-12), b, c), expected(a, b, c))
 
 
 @pytest.mark.slow

@@ -192,7 +192,8 @@ def test_only_the_gradients_that_are_needed_are_summed(backend, launches):
     skip_on_reference()
     qkv, bias, scale, padding = (tensor.to(backend) for tensor in operands((3, 3), (4, 4), heads=1))
     fused(qkv.requires_grad_(), bias, scale, padding, window=4, shift=0).sum().backward()
-    assert [name.partition("<")[0] for name, _ in launches][-4:] == ["pack_bias", "forward", "pack_bias", "backward"]
+    names = [name.partition("<")[0] for name, _ in launches]
+    assert names[-4:] == ["pack_bias", "forward", "pack_bias", "backward_one_tile"]
 
 
 def test_a_wide_bias_gradient_is_not_summed_eight_columns_to_a_block(kernels, launches):

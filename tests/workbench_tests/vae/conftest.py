@@ -29,12 +29,12 @@ def inject_error(monkeypatch):
     def arm(error, times):
         left = [times]
 
-        def flaky(self, step, x):
+        def flaky(self, step, rows, x):
             seen.append(weakref.ref(x.values))
             if "conv_out" in step.layer and left[0]:
                 left[0] -= 1
                 raise error("out of memory")
-            chunk = convolve(self, step, x)
+            chunk = convolve(self, step, rows, x)
             seen.append(weakref.ref(chunk.values))
             return chunk
 

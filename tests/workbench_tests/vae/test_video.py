@@ -139,6 +139,21 @@ def test_a_timestep_may_be_a_number_or_one_for_each_clip():
     )
 
 
+@pytest.mark.parametrize("name", ["wan 2.1", "wan 2.2"])
+@pytest.mark.parametrize("strip_rows", [3, 5, 8, 99])
+def test_upsampling_by_a_transposed_convolution_is_exact_from_and_to_any_row(name, strip_rows, monkeypatch):
+    def fastest(planner, budget):
+        assert any(getattr(step, "transposed", False) for step in planner.job.steps)
+        return planning.Tiling({len(planner.job.steps): strip_rows}, frozenset(), 2, 99)
+
+    monkeypatch.setattr(api, "_uses_tensor_cores", lambda *_: True)
+    monkeypatch.setattr(api, "plan_for", planning.plan_for.__wrapped__)
+    monkeypatch.setattr(planning._Planner, "fastest", fastest)
+    monkeypatch.setattr(planning._Planner, "with_taller_strips", lambda planner, tiling, budget: tiling)
+    ours, stock, vae, x = case(name, False, frames=2, height=3)
+    torch.testing.assert_close(ours(vae, x), stock(vae, x), rtol=0, atol=1e-9)
+
+
 def test_stacking_frames_changes_only_convolutions_through_time():
     steps = api._network(build("wan 2.1"), encode=False).steps
     assert {step.time.size for step in steps if with_time_kernel(step, stacked=True) != step} == {3}
