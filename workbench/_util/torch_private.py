@@ -124,6 +124,16 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def version_of(tensor: Tensor) -> int:
+    """Counts the in-place changes of a tensor that is no inference tensor."""
+    return tensor._version
+
+
+def addmm_gelu_tanh(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """For CUDA tensors, in cuBLASLt's epilogue, with no backward. On a CPU, the same op computes GELU's exact form."""
+    return torch._addmm_activation(bias, x, weight, use_gelu=True)
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return len(module._forward_hooks) > 0 or len(module._forward_pre_hooks) > 0
 

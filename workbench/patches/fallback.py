@@ -1,9 +1,10 @@
 """When a patched module must run slower code than its own, and the warning that says so."""
 
 import warnings
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from jit_kernels import FallbackWarning
 from workbench._util.torch_private import has_backward_hooks, has_forward_hooks
@@ -33,3 +34,8 @@ def has_hook(layer: nn.Module) -> bool:
         return True
     # A removed hook leaves the class's own method on the instance.
     return "forward" in layer.__dict__ and getattr(layer.forward, "__func__", None) is not type(layer).forward
+
+
+def is_plain_linear(layer: Any) -> bool:
+    """Whether its weight and bias tell all that it does."""
+    return type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, Tensor)

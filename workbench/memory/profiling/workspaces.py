@@ -62,7 +62,7 @@ _RULES: dict[str, Callable[[Sequence[Any], Sequence[Tensor]], list[int]]] = {
     "aten::convolution": lambda args, results: _convolution(args[0], args[1], results[0], args[8]),
     "aten::convolution_backward": lambda args, _: _convolution(args[1], args[2], args[0], args[9]),
     **dict.fromkeys(("aten::mm", "aten::bmm"), lambda args, _: _matmul(*args[:2])),
-    **dict.fromkeys(("aten::addmm", "aten::baddbmm"), lambda args, _: _matmul(*args[1:3])),
+    **dict.fromkeys(("aten::addmm", "aten::_addmm_activation", "aten::baddbmm"), lambda args, _: _matmul(*args[1:3])),
     **dict.fromkeys(
         ("aten::native_layer_norm", "workbench::fused_rms_norm", "aten::_softmax", "aten::_log_softmax"),
         lambda args, _: _copies(args[0]),

@@ -6,6 +6,7 @@ from workbench.patches.swap import Swap
 
 _FILES = {  # and the module of `diffusers.models` that each patches
     "norms": "normalization",
+    "gelu": "activations",
     "flux": "transformers.transformer_flux",
     "flux2": "transformers.transformer_flux2",
     "qwen": "transformers.transformer_qwenimage",

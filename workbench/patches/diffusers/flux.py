@@ -36,14 +36,14 @@ def _single_block_obstacle(block: Any) -> Obstacle | None:
 
 def attend_to_both(attention: Any, projections: Sequence[Tensor], rope: Rope, mask: Tensor | None) -> Rope:
     """`projections` are the image's q, k and v, and then the text's."""
-    matrices, text_length = fused.matrices_of_pair(rope), projections[3].shape[1]
+    matrices, text_length = fused.matrices_of_pair(*rope), projections[3].shape[1]
     text = fused.Stream.of(attention, TEXT_QK_NORMS, projections[3:], matrices[:, :text_length])
     image = fused.Stream.of(attention, QK_NORMS, projections[:3], matrices[:, text_length:])
     return fused.attend_jointly(attention, text, image, mask)
 
 
 def attend_to_one(attention: Any, qkv: Sequence[Tensor], rope: Rope, mask: Tensor | None) -> Tensor:
-    heads = fused.Stream.of(attention, QK_NORMS, qkv, fused.matrices_of_pair(rope)).heads()
+    heads = fused.Stream.of(attention, QK_NORMS, qkv, fused.matrices_of_pair(*rope)).heads()
     return fused.attend(attention, heads, mask)
 
 

@@ -6,15 +6,18 @@ A stream is (B, N, D), and a gate, scale or shift is (B, D), (B, 1, D) or (B, N,
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
+from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
 from diffusers.hooks._helpers import TransformerBlockRegistry
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from jit_kernels import adaln, add_adaln, gated_add, rms_adaln, rms_rope
 from jit_kernels.internal import func_transforms_active, rms_rope_into
+from workbench._util.torch_private import version_of
 
 RMS_NORM_CODE = "diffusers.models.normalization:RMSNorm.forward"
 
@@ -24,6 +27,12 @@ def register_blocks(*blocks: type[nn.Module]) -> None:
     for block in blocks:
         with suppress(ValueError):  # they do not know the stock block either
             TransformerBlockRegistry.register(block, copy(TransformerBlockRegistry.get(block.__bases__[0])))
+
+
+def is_plain_inference(*tensors: Tensor) -> bool:
+    """Whether ops on these need neither derivatives nor to be traced by torch.compile."""
+    trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    return not (trains or torch.compiler.is_compiling() or func_transforms_active())
 
 
 def modulated_norm(norm: nn.LayerNorm, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -88,12 +97,32 @@ def rope_matrices(cos_even: Tensor, sin_even: Tensor, sin_odd: Tensor, cos_odd: 
     return matrices.view(-1, matrices.shape[-3], 1, matrices.shape[-2], 2, 2)
 
 
-def matrices_of_pair(rope: tuple[Tensor, Tensor]) -> Tensor:
+def once_for_all_blocks(convert: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Keeps the result while the tables that it was made from live unchanged. A model hands each block the same."""
+    kept = WeakIdKeyDictionary()
+
+    @wraps(convert)
+    def cached(*tables: Tensor) -> Tensor:
+        # An inference tensor has no version, and a CUDA graph must hold the kernels that read its inputs.
+        is_trackable = is_plain_inference(*tables) and not any(table.is_inference() for table in tables)
+        if not is_trackable or (tables[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            return convert(*tables)
+        state = [(WeakIdRef(table), version_of(table)) for table in tables], torch.is_inference_mode_enabled()
+        if tables[0] not in kept or kept[tables[0]][0] != state:
+            kept[tables[0]] = state, convert(*tables)
+        result: Tensor = kept[tables[0]][1]
+        return result
+
+    return cached
+
+
+@once_for_all_blocks
+def matrices_of_pair(cos: Tensor, sin: Tensor) -> Tensor:
     """For the cosines and sines that diffusers' `apply_rotary_emb` takes."""
-    cos, sin = rope
     return rope_matrices(cos[:, ::2], sin[:, ::2], sin[:, 1::2], cos[:, 1::2])
 
 
+@once_for_all_blocks
 def matrices_of_complex(freqs: Tensor) -> Tensor:
     cos, sin = torch.view_as_real(freqs).unbind(-1)
     return rope_matrices(cos, sin, sin, cos)
@@ -128,9 +157,8 @@ class Stream(NamedTuple):
 
 def joint_heads(first: Stream, second: Stream) -> list[Tensor]:
     """The heads of two streams, one after the other. For inference, q and k are written straight to their places."""
-    trains = torch.is_grad_enabled() and any(each.requires_grad for each in (*first.operands(), *second.operands()))
     differ = first.q.dtype != second.q.dtype or first.q.shape[0] != second.q.shape[0]
-    if trains or differ or torch.compiler.is_compiling() or func_transforms_active():
+    if differ or not is_plain_inference(*first.operands(), *second.operands()):
         return [torch.cat(pair, 1) for pair in zip(first.heads(), second.heads(), strict=True)]
     split = first.q.shape[1]
     q, k = (x.new_empty(x.shape[0], split + second.q.shape[1], *x.shape[2:]) for x in (first.q, first.k))

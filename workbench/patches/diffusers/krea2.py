@@ -52,10 +52,13 @@ class Krea2Attention(stock.Krea2Attention):
 
 def _heads(attention: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None) -> list[Tensor]:
     qkv = [layer(x) for layer in (attention.to_q, attention.to_k, attention.to_v)]
-    stream = fused.Stream.of(attention, obstacles.QK_NORMS, qkv, None if rope is None else fused.matrices_of_pair(rope))
+    stream = fused.Stream.of(
+        attention, obstacles.QK_NORMS, qkv, None if rope is None else fused.matrices_of_pair(*rope)
+    )
     q, *kv = stream._replace(q_weight=stream.q_weight + 1, k_weight=stream.k_weight + 1).heads()
     groups = attention.num_heads // attention.num_kv_heads
-    return [q, *(part.repeat_interleave(groups, 2) if groups > 1 else part for part in kv)]
+    # As `repeat_interleave`, whose kernel takes one element at a time.
+    return [q, *(torch.stack([part] * groups, 3).flatten(2, 3) if groups > 1 else part for part in kv)]
 
 
 class Krea2TransformerBlock(stock.Krea2TransformerBlock):

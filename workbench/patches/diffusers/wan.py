@@ -46,8 +46,7 @@ class WanAttention(stock.WanAttention):
         q = _heads(self, q, self.norm_q)  # one at a time, since each is 0.7 GiB in a clip of 720p
         k = _heads(self, k, self.norm_k)
         if rotary_emb is not None:
-            cos, sin = rotary_emb[0][:, :, 0, ::2], rotary_emb[1][:, :, 0, 1::2]
-            matrices = fused.rope_matrices(cos, sin, sin, cos).to(fused.widened(q[:0]).dtype)
+            matrices = _matrices(*rotary_emb).to(fused.widened(q[:0]).dtype)
             q = apply_rope1(q, matrices)
             k = apply_rope1(k, matrices)
         attended = fused.attend(self, (q, k, _heads(self, v)), attention_mask, is_cross=text is not None)
@@ -57,6 +56,12 @@ class WanAttention(stock.WanAttention):
             attended = attended + fused.attend(self, image_qkv, None, is_cross=True)
         del q, k, v
         return fused.project_out(self, attended)
+
+
+@fused.once_for_all_blocks
+def _matrices(cos: Tensor, sin: Tensor) -> Tensor:
+    cos, sin = cos[:, :, 0, ::2], sin[:, :, 0, 1::2]
+    return fused.rope_matrices(cos, sin, sin, cos)
 
 
 def _heads(attention: Any, x: Tensor, norm: Any = None) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from jit_kernels import window_attention
+from workbench.patches.fallback import is_plain_linear
 from workbench.patches.fused_swin import obstacles
 from workbench.patches.fused_swin.chain import Fused
 from workbench.patches.fused_swin.stream import Stream, autocast_dtype, norm_dtype
@@ -123,11 +124,6 @@ def relative_bias(table: Tensor, index: Tensor, window: Axes) -> Tensor:
 def continuous_bias(mlp: nn.Module, offsets: Tensor, index: Tensor, window: Axes) -> Tensor:
     """The same for Swin V2, whose table is computed. The sigmoid comes before the lookup, where it is less work."""
     return relative_bias(16 * mlp(offsets).flatten(0, -2).sigmoid(), index, window)
-
-
-def is_plain_linear(layer: Any) -> bool:
-    """Whether its weight and bias tell all that it does."""
-    return type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, Tensor)
 
 
 def _output_for_zeros(qkv: Any, x: Tensor) -> Tensor | None:

@@ -9,6 +9,7 @@ from transformers.models.swinv2 import modeling_swinv2 as v2
 
 from jit_kernels import cdiv
 from workbench.patches import transformers as exact
+from workbench.patches.fallback import is_plain_linear
 from workbench.patches.fused_swin import obstacles, torch_layers
 from workbench.patches.fused_swin.block import (
     Affine,
@@ -17,7 +18,6 @@ from workbench.patches.fused_swin.block import (
     FusedMergingV2,
     Layer,
     continuous_bias,
-    is_plain_linear,
     on_tokens,
     relative_bias,
     run_block,

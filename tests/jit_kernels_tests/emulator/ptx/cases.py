@@ -2,7 +2,6 @@
 
 import math
 import operator
-import random
 from collections.abc import Callable
 from fractions import Fraction
 from itertools import product
@@ -18,7 +17,7 @@ class Case(NamedTuple):
     instruction: str
     kinds: tuple[str, ...]
     """Of the result, and then of each operand."""
-    expected: Callable[..., int]
+    expected: Callable[..., int] | None
     """From the operands' bits to the result's. For an approximate instruction, to those of the exact result."""
     assembly: str = ""
     """If it is more than the instruction with its operands in order."""
@@ -322,53 +321,3 @@ def conversions():
 
 
 CASES = [*integer_cases(), *word_cases(), *float_cases(), *comparisons(), *conversions()]
-SAMPLES = 256
-
-
-def random_bits(kind, rng):
-    """Half are edge values. Other floats are mostly of like size, with short fractions, so that there are ties."""
-    width = bits_in(kind)
-    if kind.endswith("x2"):
-        return sum(random_bits(kind.removesuffix("x2"), rng) << at for at in (0, width // 2))
-    if kind not in FORMATS:
-        edges = [0, 1, -1, 2 ** (width - 1), 2 ** (width - 1) - 1, 31, 32, 33, 64, rng.randrange(70), 2**24 + 1]
-        return (rng.choice(edges) if rng.random() < 0.5 else rng.getrandbits(width)) % 2**width
-    form = FORMATS[kind]
-    one = form.bias << form.fraction_bits
-    edges = [
-        0,
-        1,
-        2**form.fraction_bits - 1,
-        2**form.fraction_bits,
-        one,
-        one + 1,
-        one - 1,
-        form.largest,
-        form.largest + 1,
-        form.sign - 1,
-    ]
-    fraction = rng.getrandbits(form.fraction_bits) >> (short := rng.randrange(form.fraction_bits)) << short
-    usual = min(form.largest, max(0, one + (rng.randint(-3, 34) << form.fraction_bits) + fraction))
-    return rng.choice([rng.choice(edges), usual, usual, rng.randrange(form.sign)]) + rng.choice([0, form.sign])
-
-
-def operands_of(case):
-    rng = random.Random(case.instruction)
-    return [[random_bits(kind, rng) for kind in case.kinds[1:]] for _ in range(SAMPLES)]
-
-
-def kernel_source():
-    """Thread i of block c runs case c on `in[c][i]`, which has room for four operands."""
-    registers = {8: ("short", "h"), 16: ("short", "h"), 32: ("int", "r"), 64: ("long long", "l")}
-    lines = [
-        "__global__ void run(const long long* in, long long* out) {",
-        f"const int i = blockIdx.x * {SAMPLES} + threadIdx.x;",
-    ]
-    lines.append("in += 4 * i; switch (blockIdx.x) {")
-    for index, case in enumerate(CASES):
-        (ctype, letter), *operands = (registers[bits_in(kind)] for kind in case.kinds)
-        text = case.assembly or f"INSTRUCTION {', '.join(f'%{n}' for n in range(len(case.kinds)))};"
-        inputs = ", ".join(f'"{code}"(({name})in[{n}])' for n, (name, code) in enumerate(operands))
-        statement = f'asm("{text.replace("INSTRUCTION", case.instruction)}" : "={letter}"(result) : {inputs});'
-        lines.append(f"case {index}: {{ {ctype} result; {statement} out[i] = result; break; }}")
-    return "\n".join([*lines, "} }"])
