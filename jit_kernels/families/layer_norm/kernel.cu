@@ -7,7 +7,9 @@ template <bool PostNorm>
 __global__ void __launch_bounds__(kThreads, 1)
     forward(const void* x, const void* residual, const void* weight, const void* bias, const void* scale, void* y,
             void* total, const ForwardParams params) {
-  forward_in_registers<PostNorm>({x, residual, weight, bias, scale, y, total}, params, jk::this_fast_block());
+  jk::FastBlock block = jk::this_fast_block();
+  block.index = gridDim.x - 1 - block.index;  // the matmul before has left its last rows in L2; the next wants the first
+  forward_in_registers<PostNorm>({x, residual, weight, bias, scale, y, total}, params, block);
 }
 
 __global__ void __launch_bounds__(kThreads, 1)

@@ -1,6 +1,6 @@
 // What the forward and the backward share: loading tokens, their scores, and the online softmax.
 //
-// A block works on one head, and on every `groups`th window. It cuts a window into tiles of `Tokens` tokens. Each warp
+// A block works on one head, and on one of `groups` sets of windows. It cuts a window into tiles of `Tokens` tokens. Each warp
 // keeps 16 tokens of one tile in registers, as rows, and multiplies them by a whole tile in shared memory.
 //
 // A lane loads eight adjacent channels, and treats them as its eight columns of a fragment, which are not adjacent.
@@ -19,7 +19,7 @@ JK_CONSTANT float kMinSquaredNorm = 1e-24f;  // F.normalize divides by at least 
 
 struct AttentionParams {
   Geometry geometry;
-  uint32_t windows, groups, tiles, heads;
+  uint32_t windows, groups, windows_per_block, tiles, heads;
   uint32_t head_dim;  // a multiple of `kPack`; zeros fill it up to the kernel's `Dim`
   float scale;
   float masked_score;  // in base 2

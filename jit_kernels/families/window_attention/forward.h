@@ -9,8 +9,10 @@ template <bool OneTile, typename Head>
 JK_INLINE void attend(Head head, jk::Global<typename Head::Scalar> out, uint32_t tile, uint32_t group) {
   jk::Uniform<AttentionParams> params = head.params;
   const uint32_t query_tile = OneTile ? 0 : tile, tiles = OneTile ? 1 : params.tiles;
-  for (uint32_t index = group; index < params.windows; index += params.groups) {
-    const Window window = window_at(params.geometry, index);
+  // From the last window to the first: the matmul before has left its last rows in L2, and the next wants the first.
+  const uint32_t first = group * params.windows_per_block;
+  for (uint32_t index = first; index < first + params.windows_per_block && index < params.windows; ++index) {
+    const Window window = window_at(params.geometry, params.windows - 1 - index);
     const TokenPair queries = head.locate(window, query_tile);
     auto q = head.load(kQuery, queries);
     OnlineSoftmax softmax;

@@ -40,6 +40,7 @@ class AttentionParams(KernelStruct):
         ("geometry", Geometry),
         ("windows", c_uint32),
         ("groups", c_uint32),
+        ("windows_per_block", c_uint32),
         ("tiles", c_uint32),
         ("heads", c_uint32),
         ("head_dim", c_uint32),

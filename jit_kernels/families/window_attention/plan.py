@@ -177,6 +177,7 @@ class _Problem:
             geometry=self._geometry(),
             windows=self.windows,
             groups=groups,
+            windows_per_block=cdiv(self.windows, groups),
             tiles=self.tiles,
             heads=self.heads,
             head_dim=self.head_dim,
