@@ -17,6 +17,7 @@ from torch import Tensor, nn, rand, randn
 
 import workbench as wb
 from workbench.measure import default_device
+from workbench.measure.timings import MIN_ROUNDS
 from workbench.patches.diffusers import tiny_models
 from workbench.patches.diffusers.tiny_models import Example, run
 from workbench.suites.peers import can_compile
@@ -167,7 +168,7 @@ def measure(case: str, tiny: bool) -> None:
 
     calls = {key: partial(one_step, model) for key, model in candidates(stock).items()}
     options = {"ulps": float("inf"), "relative": RELATIVE_ERROR, "ceiling": False, "title": f"{case}, bf16"}
-    print(result := wb.bench(calls, partial(torch.rand_like, inputs[time]), **options))
+    print(result := wb.bench(calls, partial(torch.rand_like, inputs[time]), rounds=MIN_ROUNDS, **options))
     for key, call in calls.items():
         peak = f", peak {peak_bytes(call) / 2**30:.2f} GiB above the weights" if torch.cuda.is_available() else ""
         print(f"{key}: relative error against fp32 {(call() - exact).norm() / exact.norm():.4f}{peak}")

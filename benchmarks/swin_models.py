@@ -16,8 +16,11 @@ from torchvision.models.video import swin3d_t
 
 import workbench as wb
 from workbench.measure import default_device
+from workbench.measure.timers import Timer
+from workbench.measure.timings import Estimate
 from workbench.suites.peers import peers
 
+ROUNDS = 9
 RELATIVE_ERROR = 2**-4  # of the logits against eager's; each candidate rounds to bf16 in its own places
 
 
@@ -73,17 +76,30 @@ def train(model: nn.Module, images: Tensor) -> Tensor:
     return logits.detach()
 
 
-def measure(case: Case) -> object:
+def by_the_wall_clock(calls: dict[str, Callable[[Tensor], Tensor]], images: Tensor) -> str:
+    """One call at a time, with its launches, which `wb.bench` leaves out where it can."""
+    timer, samples = Timer(images.device), {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            samples[name].append(timer.sample([partial(call, images)]).device)
+    return "By the wall clock: " + "; ".join(f"{name} {Estimate.of(times)}" for name, times in samples.items())
+
+
+def measure(case: Case) -> str:
     device, dtype = default_device(), torch.float32 if case.trains else torch.bfloat16
     run, what = (train, "training step under autocast") if case.trains else (infer, "bf16")
-    return wb.bench(
-        {name: partial(run, model) for name, model in candidates(build(case).to(device, dtype)).items()},
-        partial(torch.randn, case.batch, 3, *case.size, dtype=dtype, device=device),
+    calls = {name: partial(run, model) for name, model in candidates(build(case).to(device, dtype)).items()}
+    make_images = partial(torch.randn, case.batch, 3, *case.size, dtype=dtype, device=device)
+    result = wb.bench(
+        calls,
+        make_images,
+        rounds=ROUNDS,
         ulps=float("inf"),
         relative=RELATIVE_ERROR,
         ceiling=False,
         title=f"{case.architecture}, {'×'.join(map(str, (case.batch, *case.size)))}, {what}",
     )
+    return f"{result}\n{by_the_wall_clock(calls, make_images())}"
 
 
 if __name__ == "__main__":

@@ -138,8 +138,9 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return len(module._forward_hooks) > 0 or len(module._forward_pre_hooks) > 0
 
 
-def has_backward_hooks(module: nn.Module) -> bool:
-    return len(module._backward_hooks) > 0 or len(module._backward_pre_hooks) > 0
+def has_any_hooks(module: nn.Module) -> bool:
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
 
 
 def global_module_hooks() -> list[Callable[..., Any]]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from jit_kernels import FallbackWarning
-from workbench._util.torch_private import has_backward_hooks, has_forward_hooks
+from workbench._util.torch_private import has_any_hooks
 from workbench.patches.swap import Obstacle, warned
 
 REMOVE_HOOK = "Remove the hook. If it is from sequential or leaf-level offloading, offload by model or by block."
@@ -30,7 +30,7 @@ def warn_once(what_runs: str, reason: str, way_out: str) -> None:
 
 def has_hook(layer: nn.Module) -> bool:
     """Whether calling it runs more than its class's `forward`. accelerate and diffusers hook by wrapping that."""
-    if has_forward_hooks(layer) or has_backward_hooks(layer):
+    if has_any_hooks(layer):
         return True
     # A removed hook leaves the class's own method on the instance.
     return "forward" in layer.__dict__ and getattr(layer.forward, "__func__", None) is not type(layer).forward

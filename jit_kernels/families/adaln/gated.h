@@ -126,16 +126,19 @@ JK_INLINE void gated_backward_rows(jk::Global<const Scalar> sum, jk::Global<cons
   jk::RowIndex row_index = first_row_of(block.index, params.norm);
   const uint32_t width = params.norm.width;
   RowFloats<Packs> gate_sums = {}, scale_sums = {}, shift_sums = {};
+  // The sums leave room for few blocks, so these two are fetched a row ahead. Without a norm, the host passes the
+  // branch and dsum in their place. Loads return in order, so those from the cache come before those from memory.
+  auto xs = load_fragment<Packs>(sum + jk::row_offset(params.x, row_index), width, block);
+  auto dys = load_fragment<Packs>(dy + jk::row_offset(params.dy, row_index), width, block);
 
   for (; row_index.inner < params.tokens; row_index.inner += params.norm.inner.value) {
     const int64_t first = (int64_t(row_index.outer) * params.tokens + row_index.inner) * width;
-    const auto branches = load_fragment<Packs>(branch + jk::row_offset(params.branch, row_index), width, block);
-    RowFragment<Scalar, Packs> dxs = load_fragment<Packs>(dsum + jk::row_offset(params.dsum, row_index), width, block);
+    RowFragment<Scalar, Packs> branches = xs, dxs = dys;
     if (params.has_norm) {
-      const auto xs = load_fragment<Packs>(sum + jk::row_offset(params.x, row_index), width, block);
-      const auto dys = load_fragment<Packs>(dy + jk::row_offset(params.dy, row_index), width, block);
-      const Mean mean = params.norm.centred ? mean_of(xs, sizeof(Scalar) == 4, params.norm, block) : Mean{};
       RowFloats<Packs> g = load_modulation<Packs>(scale, params.scale, row_index, width, block);
+      dxs = load_fragment<Packs>(dsum + jk::row_offset(params.dsum, row_index), width, block);
+      branches = load_fragment<Packs>(branch + jk::row_offset(params.branch, row_index), width, block);
+      const Mean mean = params.norm.centred ? mean_of(xs, sizeof(Scalar) == 4, params.norm, block) : Mean{};
 #pragma unroll
       for (int p = 0; p < Packs; ++p) {
         const jk::Floats<kPack> dy_values = jk::widen(dys.packs[p]);
@@ -159,6 +162,11 @@ JK_INLINE void gated_backward_rows(jk::Global<const Scalar> sum, jk::Global<cons
     }
 
     RowFloats<Packs> g = load_modulation<Packs>(gate, params.gate, row_index, width, block);
+    const jk::RowIndex next = {row_index.outer, 0, row_index.inner + params.norm.inner.value};
+    if (next.inner < params.tokens) {
+      xs = load_fragment<Packs>(sum + jk::row_offset(params.x, next), width, block);
+      dys = load_fragment<Packs>(dy + jk::row_offset(params.dy, next), width, block);
+    }
 #pragma unroll
     for (int p = 0; p < Packs; ++p) {
       const jk::Floats<kPack> dx_values = jk::widen(dxs.packs[p]);

@@ -1,5 +1,6 @@
 """Plans and launches the kernels of `gated.h`, for inputs that are not empty and whose width `fits`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -22,15 +23,21 @@ from jit_kernels.families.adaln.plan import (
 )
 from jit_kernels.families.operands import Operand, OperandKey, operand_key
 from jit_kernels.families.rows import LANES, layout
+from jit_kernels.families.sum_partials import plan_sum_partials
 from jit_kernels.toolchain.interface import Toolchain
 from jit_kernels.toolchain.launcher import PreparedLaunch
 
 _MODULATION = ("gate", "scale", "shift")
+_SUMMED_TOGETHER = ((0, 0), (1, 2))  # of those: `sum_partials` takes one or two
 
 
 class _Plan(NamedTuple):
     launch: PreparedLaunch
     blocks_per_sample: int
+    sum_partials: list[PreparedLaunch]
+    """Empty unless the tokens share the modulation, and its gradients are needed."""
+    sums_dtypes: list[torch.dtype]
+    """fp32 where the batch or the channels remain to be summed."""
 
 
 def fits(direction: str, x: Tensor) -> bool:
@@ -68,8 +75,12 @@ def backward(
     plan.launch(toolchain, branch.device, *inputs, results[0], results[-1], partials)
     if not needs_param_grads:
         return results
-    sums = partials.sum(2, keepdim=True) if _tokens_share(modulation) else partials
-    return [*results, *(sum_to_like(grad, like).clone() for grad, like in zip(sums, modulation, strict=True))]
+    if not plan.sum_partials:
+        return [*results, *(sum_to_like(grad, like).clone() for grad, like in zip(partials, modulation, strict=True))]
+    sums = [partials.new_empty(len(branch), 1, branch.shape[2], dtype=dtype) for dtype in plan.sums_dtypes]
+    for launch, (first, last) in zip(plan.sum_partials, _SUMMED_TOGETHER, strict=False):
+        launch(toolchain, branch.device, partials[first], partials[last], sums[first], sums[last])
+    return [*results, *map(sum_to_like, sums, modulation)]
 
 
 def _prepare(
@@ -84,10 +95,6 @@ def _prepare(
     return _prepare(direction, dense, options, needs_param_grads)
 
 
-def _tokens_share(modulation: Sequence[Tensor | Operand]) -> bool:
-    return all(len(each.shape) < 2 or each.shape[-2] == 1 for each in modulation)
-
-
 @lru_cache(maxsize=1024)
 def _plan(
     direction: str, names: tuple[str, ...], options: Options, needs_param_grads: bool, *keys: OperandKey
@@ -97,8 +104,12 @@ def _plan(
         return None
     (batch, tokens, width), dtype = operands["x"].shape, operands["x"].dtype
     threads, blocks = cdiv(width, GATED_PACKS[direction][dtype] * PACK * LANES) * LANES, tokens
-    if needs_param_grads and _tokens_share([operands[name] for name in _MODULATION if name in operands]):
+    modulation, sum_partials = [operands[name] for name in _MODULATION if name in operands], []
+    dtypes = [each.dtype if math.prod(each.shape) == batch * width else torch.float32 for each in modulation]
+    if needs_param_grads and all(len(each.shape) < 2 or each.shape[-2] == 1 for each in modulation):
         blocks = cdiv(tokens, cdiv(tokens, max(1, BACKWARD_THREADS // (batch * threads))))
+        groups = filter(None, (dtypes[first : last + 1] for first, last in _SUMMED_TOGETHER))
+        sum_partials = [plan_sum_partials(FAMILY, batch, width, [blocks] * len(group), group) for group in groups]
     strides = {name: operand.broadcast_strides(3) for name, operand in operands.items()}
     layouts = {name: layout((b, 0, n, 1), operands[name].dtype) for name, (b, n, _) in strides.items()}
     params = GatedParams(
@@ -112,4 +123,4 @@ def _plan(
         partials_stride=batch * blocks * width,
     )
     kernel = FAMILY.kernels[GATED_KERNELS[direction, dtype]]
-    return _Plan(PreparedLaunch(kernel[batch * blocks, threads], params), blocks)
+    return _Plan(PreparedLaunch(kernel[batch * blocks, threads], params), blocks, sum_partials, dtypes)

@@ -40,11 +40,12 @@ JK_INLINE void one_tile_gradients(Backward<Head<Scalar, Dim, Tokens>> backward,
     const TokenPair tokens = head.locate(window, 0);
     const auto raw_k = head.load(kKey, tokens), v = head.load(kValue, tokens);
     const auto raw_q = head.load(kQuery, tokens), dout = backward.load_dout(tokens);
+    const auto bias = head.bias(kQuery, 0, 0);
     const auto k = head.normalise(raw_k), q = head.normalise(raw_q);
     head.stage(tokens, k.rows, v);
 
     OnlineSoftmax softmax;
-    auto p = head.scores(window, tokens, q.rows, head.bias(kQuery, 0, 0));
+    auto p = head.scores(window, tokens, q.rows, bias);
     softmax.update(p);
     p = scale_rows(p, softmax.inverse_sum());
     auto dscores = backward.dp(dout);

@@ -211,6 +211,7 @@ struct Head {
     jk::barrier();
   }
 
+  // Load it before staging the tile, so that it arrives with the tokens. That is a tenth of the forward's time.
   JK_INLINE_ON_GPU Scores bias(Part row_part, uint32_t row_tile, uint32_t column_tile) const {
     const uint32_t padded = params.tiles * Tokens;
     const uint64_t matrix = (row_part == kKey ? params.heads : 0) + index;

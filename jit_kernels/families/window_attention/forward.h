@@ -20,9 +20,10 @@ JK_INLINE void attend(Head head, jk::Global<typename Head::Scalar> out, uint32_t
     for (uint32_t key_tile = 0; key_tile < tiles; ++key_tile) {
       const TokenPair keys = key_tile == query_tile ? queries : head.locate(window, key_tile);
       const auto k = head.load(kKey, keys), v = head.load(kValue, keys);
-      if (key_tile == 0) q = head.normalise(q).rows;  // only now, so that the three loads are in flight together
+      const auto bias = head.bias(kQuery, query_tile, key_tile);
+      if (key_tile == 0) q = head.normalise(q).rows;  // only now, so that all those loads are in flight together
       head.stage(keys, head.normalise(k).rows, v);
-      auto weights = head.scores(window, queries, q, head.bias(kQuery, query_tile, key_tile));
+      auto weights = head.scores(window, queries, q, bias);
       const PerRow rescale = softmax.update(weights);
       sums = head.mix(OneTile ? sums : scale_rows(sums, rescale), weights, &head.staged->mixed);
     }

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kBiasBlock) pack_bias(const void* bias, float*
 
 // With `__restrict__`, the compiler would move the loads of k and v behind a barrier.
 template <typename Scalar, int Dim, int Tokens, bool OneTile>
-__global__ void __launch_bounds__(kMaxThreads, min_blocks(Dim * sizeof(Scalar), OneTile ? 6 : 4))
+__global__ void __launch_bounds__(kMaxThreads, min_blocks(Dim * sizeof(Scalar), OneTile ? 5 : 4))
     forward(const Scalar* qkv, const Scalar* padding, const float* packed_bias, const void* head_scales, Scalar* out,
             const AttentionParams params) {
   __shared__ Staged<Scalar, Dim, Tokens> staged;

@@ -22,7 +22,7 @@ from jit_kernels.families.window_attention.reference import Options
 from jit_kernels.toolchain.launcher import PreparedLaunch
 
 PACK, TILE_ROWS, BIAS_BLOCK = 8, 16, 128  # as in common.h, tile.h and bias.h
-FORWARD_BLOCKS, MAX_WINDOWS_PER_BLOCK = 132 * 20, 8
+FORWARD_BLOCKS, MAX_WINDOWS_PER_BLOCK = 132 * 20, 2
 """In a grid larger than this, a block takes several windows, and finds its bias in L1 for all but the first."""
 BACKWARD_BLOCKS = 132 * 3
 """More would write more partial sums. It is the same on every GPU, so that the order of summation is too."""

@@ -181,8 +181,16 @@ def project_out(attention: Any, attended: Tensor) -> Tensor:
     return attended
 
 
+def split_tokens(x: Tensor, count: int) -> list[Tensor]:
+    """The first `count` tokens and the rest. They are contiguous, or a Linear layer would add its bias separately."""
+    parts = x.split([count, x.shape[1] - count], 1)
+    if is_plain_inference(x) and len(x) > 1 and x.is_contiguous():
+        return [torch.stack(part.unbind()) for part in parts]  # twice as fast as torch's strided copy
+    return [part.contiguous() for part in parts]
+
+
 def attend_jointly(attention: Any, text: Stream, image: Stream, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """Attention over the text and image tokens together. Returns the image's output, then the text's."""
     attended = attend(attention, joint_heads(text, image), mask)
-    text_out, image_out = (part.contiguous() for part in attended.split([text.q.shape[1], image.q.shape[1]], 1))
+    text_out, image_out = split_tokens(attended, text.q.shape[1])
     return project_out(attention, image_out), attention.to_add_out(text_out)

@@ -45,8 +45,7 @@ class Attention(attention_processor.Attention):
             return fused.project_out(self, _attend(first.heads()))
         text_qkv = [layer(text) for layer in (self.add_q_proj, self.add_k_proj, self.add_v_proj)]
         attended = _attend(fused.joint_heads(first, fused.Stream.of(self, TEXT_QK_NORMS, text_qkv, first.matrices)))
-        # A Linear layer would add its bias to a slice of a batch in a pass of its own.
-        image, text = (part.contiguous() for part in attended.split([image.shape[1], text.shape[1]], 1))
+        image, text = fused.split_tokens(attended, image.shape[1])
         return fused.project_out(self, image), text if self.context_pre_only else self.to_add_out(text)
 
 

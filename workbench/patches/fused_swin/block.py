@@ -50,7 +50,7 @@ class Attention:
         is_padded = any(extent % width for extent, width in zip(size, self.window, strict=True))
         padding = _output_for_zeros(self.qkv, x) if is_padded else None
         attended = window_attention(
-            self.qkv(x).unflatten(-1, split),
+            torch.unflatten(self.qkv(x), -1, split),
             self.window,
             self.shift,
             bias=self.bias,
@@ -117,8 +117,10 @@ def on_tokens(layer: Layer) -> Layer:
 
 def relative_bias(table: Tensor, index: Tensor, window: Axes) -> Tensor:
     """(heads, tokens, tokens), from a table of (offsets, heads)."""
-    tokens = window[0] * window[1]
-    return table[index.view(tokens, tokens)].permute(2, 0, 1)
+    # Its backward takes two kernels where that of indexing takes a dozen, but may sum in the table's dtype.
+    if table.itemsize < 4 and table.requires_grad and torch.is_grad_enabled():
+        table = table.float()
+    return torch.embedding(table, index.view(window[0] * window[1], -1)).permute(2, 0, 1)
 
 
 def continuous_bias(mlp: nn.Module, offsets: Tensor, index: Tensor, window: Axes) -> Tensor:

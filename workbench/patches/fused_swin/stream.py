@@ -62,7 +62,7 @@ class Stream(NamedTuple):
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """What a Linear layer would cast x to, if anything."""
-    return None if x.dtype == torch.float64 else autocast_dtype_on(x.device.type)
+    return None if x.dtype == torch.float64 else autocast_dtype_on("cuda" if x.is_cuda else x.device.type)
 
 
 def norm_dtype(x: Tensor) -> torch.dtype:

@@ -92,7 +92,7 @@ class DecodeBenchmark(TableDisplay):
 
 
 def _format_time(timing: DecodeTiming) -> str:
-    if timing.time.low == timing.time.high:  # as older releases stored a slow decode
+    if timing.time.low == timing.time.high:
         return f"{format_time(timing.time.median)} (one sample, no interval)"
     return "emulated: no verdict" if timing.emulated else str(timing.time)
 
@@ -140,9 +140,19 @@ def random_vae(model: str, dtype: torch.dtype = torch.bfloat16) -> Any:
 
 
 def compare_methods(
-    title: str, vae: Any, size: Size, budgets: Sequence[str | None], *, compiled: bool = False, tile: int = 512
+    title: str,
+    vae: Any,
+    size: Size,
+    budgets: Sequence[str | None],
+    *,
+    compiled: bool = False,
+    tile: int = 512,
+    once: bool = False,
 ) -> DecodeBenchmark:
-    """`tile` is the side of diffusers' tiles. A Wan video also gets fastvae as a peer, if that is installed."""
+    """`tile` is the side of diffusers' tiles. A Wan video also gets fastvae as a peer, if that is installed.
+
+    With `once`, each decode is timed a single time after its warm-up, and has no interval.
+    """
     latents = _random_latents(vae, size)
     expected = decode(copy.deepcopy(vae).float(), latents.float())
     decodes: dict[tuple[str, str | None], Callable[[], Tensor]] = {
@@ -156,18 +166,26 @@ def compare_methods(
     if len(size) == 3 and latents.is_cuda and class_of(vae).layout == "wan" and find_spec("fastvae"):
         decodes[FASTVAE, None] = partial(import_module("fastvae").FastVAEDecoder.from_vae(vae).decode, latents)
     decodes |= {(OURS, budget): partial(decode, vae, latents, budget=budget) for budget in budgets}
-    return DecodeBenchmark(title, device_name(latents.device), "fp32", _time_decodes(decodes, expected, vae.device))
+    timings = _time_decodes(decodes, expected, vae.device, once)
+    return DecodeBenchmark(title, device_name(latents.device), "fp32", timings)
 
 
 def time_ours_only(
-    title: str, vae: Any, size: Size, budget: str | None, cap: str | None = None, output_device: str | None = None
+    title: str,
+    vae: Any,
+    size: Size,
+    budget: str | None,
+    cap: str | None = None,
+    output_device: str | None = None,
+    *,
+    once: bool = False,
 ) -> DecodeBenchmark:
     """`cap` limits what torch may take from the card."""
     latents = _random_latents(vae, size)
     run = partial(decode, vae, latents, output_device=output_device)
     expected = run()
     with _memory_cap(parse_size(cap), latents.device) if cap else nullcontext():
-        timings = _time_decodes({(OURS, budget): partial(run, budget=budget)}, expected, vae.device)
+        timings = _time_decodes({(OURS, budget): partial(run, budget=budget)}, expected, vae.device, once)
     return DecodeBenchmark(title, device_name(latents.device), "ours with the whole card", timings)
 
 
@@ -185,7 +203,9 @@ def _random_latents(vae: Any, size: Size) -> Tensor:
     return torch.randn(input_shape(vae, height, width, encode=False, frames=frames), dtype=vae.dtype, device=vae.device)
 
 
-def _time_decodes(decodes: Decodes, expected: Tensor, device: torch.device) -> tuple[DecodeTiming, ...]:
+def _time_decodes(
+    decodes: Decodes, expected: Tensor, device: torch.device, once: bool = False
+) -> tuple[DecodeTiming, ...]:
     """A decode that does not fit this card is left out."""
     timer, first_calls = timer_for(device), {}
     for key, run in decodes.items():  # which also warms it up
@@ -195,15 +215,23 @@ def _time_decodes(decodes: Decodes, expected: Tensor, device: torch.device) -> t
 
     samples, order, rng = {key: list[float]() for key in first_calls}, list(first_calls), random.Random(0)
     is_slow = device.type == "cpu" or (expected.ndim == 5 and expected.shape[2] > 1)
-    for _ in range(MIN_ROUNDS if is_slow else _GPU_ROUNDS):
+
+    def sample(key: tuple[str, str | None]) -> None:
+        samples[key].append(timer.sample([decodes[key]]).device)
+
+    peaks = {}
+    for _ in range(1 if once else MIN_ROUNDS if is_slow else _GPU_ROUNDS):
         rng.shuffle(order)
         for key in order:
-            samples[key].append(timer.sample([decodes[key]]).device)
+            if device.type == "cuda":  # whose allocator keeps the peak anyway, so that it needs no run of its own
+                peaks[key] = timer.peak_bytes(partial(partial, sample, key))
+            else:
+                sample(key)
 
     timings = []
     for (method, budget), (decibels, backend) in first_calls.items():
         limit = None if budget is None else parse_size(budget)
-        peak = timer.peak_bytes(partial(decodes.__getitem__, (method, budget)))
+        peak = peaks.get((method, budget)) or timer.peak_bytes(partial(decodes.__getitem__, (method, budget)))
         if limit is not None and peak > limit:
             raise CheckError(f"a decode took {peak} bytes, in a budget of {limit}.")
         timings.append(DecodeTiming(method, limit, Estimate.of(samples[method, budget]), peak, decibels, backend))

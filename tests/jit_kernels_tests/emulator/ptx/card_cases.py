@@ -54,7 +54,9 @@ def comparisons():
         if (name, kind) != ("subnormal", "f32"):
             yield predicate(f"testp.{name}.{kind}", kind, "p, %1")
     for to, kind in (("f32", "f32"), ("s32", "f64"), ("u32", "s16"), ("f16", "f16")):
-        yield case(f"set.gt.{to}.{kind}", f"{to} {kind} {kind}")
+        # Doubled, since in this kernel ptxas 13.0 turns a 1.0 that is only stored into the integer 1.
+        steps = f"INSTRUCTION %0, %1, %2; add.{to} %0, %0, %0;"
+        yield case(f"set.gt.{to}.{kind}", f"{to} {kind} {kind}", steps)
 
 
 def conversions():
@@ -139,6 +141,8 @@ def memory():
         yield case(f"red.{space}.add.f32", "f32 f32 f32", steps)
         for kind in ("s8", "u8", "s16", "u16", "s32"):
             yield case(f"ld.{space}.{kind}", "b64 b64", f"st.{space}.b64 {at}, %1; INSTRUCTION %0, {at};")
+    steps = ".reg .b64 at; .reg .b32 lane; mov.u32 lane, %%laneid; mad.wide.s32 at, lane, -32, GLOBAL;"
+    yield case("ldu.global.b64", "b64 b64", f"{steps} INSTRUCTION %0, [at];")  # the first lane's operand
     steps = ".reg .b32 size; and.b32 size, %2, 7; INSTRUCTION [SHARED], [GLOBAL], 8, size; cp.async.wait_all;"
     yield case("cp.async.ca.shared.global", "b64 b64 b32", f"{steps} ld.shared.b64 %0, [SHARED];")
     steps = ".reg .b64 at; .reg .pred p; cvt.u64.u32 at, SHARED; INSTRUCTION at, at; isspacep.shared p, at;"

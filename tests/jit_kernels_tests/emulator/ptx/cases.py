@@ -125,8 +125,18 @@ def bit(number, index):
     return number >> index & 1
 
 
+def field_operand(number, width):
+    """Past 255 the ISA is silent, and this is what an H100 does."""
+    return number % 256 if width == 32 else min(number, 255)
+
+
+def insert(a, b, position, length, width):
+    position, length = (field_operand(each, width) for each in (position, length))
+    return b & ~(2**length - 1 << position) | a % 2**length << position
+
+
 def field(a, position, length, width, signed):
-    position, length = position % 256, length % 256
+    position, length = (field_operand(each, width) for each in (position, length))
     fill = signed and length and bit(a, min(position + length - 1, width - 1))
     return sum((bit(a, position + i) if i < length and position + i < width else fill) << i for i in range(width))
 
@@ -179,11 +189,7 @@ def integer_cases():
             yield integer_case(f"popc.{t}", f"u32 {t}", int.bit_count)
             yield integer_case(f"clz.{t}", f"u32 {t}", lambda a, width=width: width - a.bit_length())
             yield integer_case(f"brev.{t}", f"{t} {t}", lambda a, width=width: int(f"{a:0{width}b}"[::-1], 2))
-            yield integer_case(
-                f"bfi.{t}",
-                f"{t} {t} {t} u32 u32",
-                lambda a, b, at, n: b & ~(2 ** (n % 256) - 1 << at % 256) | a % 2 ** (n % 256) << at % 256,
-            )
+            yield integer_case(f"bfi.{t}", f"{t} {t} {t} u32 u32", lambda *given, w=width: insert(*given, w))
 
 
 def word_cases():

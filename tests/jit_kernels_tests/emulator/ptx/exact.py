@@ -47,6 +47,8 @@ class Format(NamedTuple):
             )
             stays_finite = saturate or mode in ("rz", "rp" if negative else "rm")
             magnitude = min(magnitude, self.largest + (not stays_finite))
+            if flush and magnitude == 2**self.fraction_bits:  # judged as if exponents had no lower bound
+                magnitude *= abs(to_integer(2 * number / self._unit(1 - self.bias), mode)) >= 2 * magnitude
         return (
             negative * self.sign + (0 if flush and magnitude < 2**self.fraction_bits else magnitude)
         ) << self.unused_bits

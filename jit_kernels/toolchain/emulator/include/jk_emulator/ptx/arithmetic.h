@@ -1,4 +1,5 @@
-// Arithmetic, comparisons and conversions, as the PTX ISA defines them. Approximate instructions are exact here.
+// Arithmetic, comparisons and conversions, as the PTX ISA defines them; and where it is silent, as an H100 computes them.
+// Approximate instructions are exact here.
 #pragma once
 
 #include "types.h"
@@ -47,7 +48,7 @@ inline double sum_to_odd(double a, double b) {
 
 JK_PTX(fma, Bits a, Bits b, Bits c) {
   const auto fused = [](auto x, auto y, auto z) {
-    if constexpr (std::is_same_v<T, f32>) return __builtin_fmaf(x, y, z);
+    if constexpr (std::is_same_v<decltype(x), float>) return __builtin_fmaf(x, y, z);
     else if constexpr (std::is_same_v<T, f64>) return __builtin_fma(x, y, z);
     else return sum_to_odd(x * y, z);
   };
@@ -67,9 +68,9 @@ JK_PTX(sad, Bits a, Bits b, Bits c) { return T(c + (T(a) < T(b) ? b - a : a - b)
 JK_PTX(rem, Bits a, Bits b) { return std::is_signed_v<T> && T(b) == T(-1) ? 0 : T(T(a) % T(b)); }
 JK_PTX(div, Bits a, Bits b) {
   if constexpr (is_integer<T>) return std::is_signed_v<T> && T(b) == T(-1) ? T(-a) : T(T(a) / T(b));
-  else
+  else  // the operands are swapped, since here the dividend's NaN comes first
     return floating<T, F>(
-        [](auto x, auto y) { return F & approx && __builtin_fabs(y) > 0x1p126 ? x * (0 / y) : x / y; }, a, b);
+        [](auto y, auto x) { return F & approx && __builtin_fabs(y) > 0x1p126 ? x * (0 / y) : x / y; }, b, a);
 }
 
 JK_PTX(neg, Bits a) {
@@ -157,15 +158,19 @@ JK_PTX(brev, Bits a) {
 
 JK_PTX_INLINE Bits low_bits(Bits count) { return count < 64 ? (Bits(1) << count) - 1 : ~Bits(0); }
 
-JK_PTX(bfe, Bits a, Bits position, Bits length) {
-  const Bits shifted = shr<T, 0>(a, u8(position)), mask = low_bits(u8(length));
-  const bool negative = std::is_signed_v<T> && u8(length) && shifted >> min<u32, 0>(u8(length) - 1, 63) & 1;
+// Of a field's position or length. The ISA allows up to 255; past that, only the 32-bit instructions wrap.
+template <typename T>
+using FieldOperand = std::conditional_t<sizeof(T) == 8, u32, u8>;
+
+JK_PTX(bfe, Bits a, FieldOperand<T> position, FieldOperand<T> length) {
+  const Bits shifted = shr<T, 0>(a, position), mask = low_bits(length);
+  const bool negative = std::is_signed_v<T> && length && shifted >> min<u32, 0>(length - 1, 63) & 1;
   return T(negative ? shifted | ~mask : shifted & mask);
 }
 
-JK_PTX(bfi, Bits field, Bits into, Bits position, Bits length) {
-  const Bits mask = shl<T, 0>(low_bits(u8(length)), u8(position));
-  return T((into & ~mask) | (shl<T, 0>(field, u8(position)) & mask));
+JK_PTX(bfi, Bits field, Bits into, FieldOperand<T> position, FieldOperand<T> length) {
+  const Bits mask = shl<T, 0>(low_bits(length), position);
+  return T((into & ~mask) | (shl<T, 0>(field, position) & mask));
 }
 
 JK_PTX(bmsk, Bits position, Bits length) {
@@ -245,6 +250,17 @@ JK_PTX_INLINE double rounded_to_integer(double x) {
   return F & rz ? __builtin_trunc(x) : F & rm ? __builtin_floor(x) : F & rp ? __builtin_ceil(x) : __builtin_rint(x);
 }
 
+// Conversions from a double keep a NaN's sign and the top of its payload, and two others only move bits.
+template <typename To, typename From, Flags F>
+Bits converted_nan(Bits a) {
+  if constexpr (F & sat) return 0;
+  else if constexpr (std::is_same_v<To, tf32>) return a & 0xffffe000;
+  else if constexpr (std::is_same_v<From, bf16> && std::is_same_v<To, f32>) return u32(a << 16);
+  else if constexpr (!std::is_same_v<From, f64>) return To::write(From::read(F & ftz ? 0x7fffffff : a), F);
+  else if constexpr (std::is_same_v<To, f64>) return a | kQuiet;
+  else return (a >> 63 ? kSignBit<To> : 0) | ((a | kQuiet) / (f64::kSmallestNormal / To::kSmallestNormal) & To::Format::kNan);
+}
+
 template <typename To, typename From, Flags F>
 JK_PTX_INLINE Bits cvt(Bits a) {
   constexpr Flags kWithoutFlush = F & ~ftz;  // .ftz concerns only fp32
@@ -260,13 +276,15 @@ JK_PTX_INLINE Bits cvt(Bits a) {
     const double x = value_of<From, kRead>(a);
     if (x != x) return sizeof(To) == 8 || std::is_same_v<From, f64> ? To(kSignBit<To>) : 0;
     return saturated<To>(rounded_to_integer<F>(x));
-  } else if constexpr (F & integral) {
-    return bits_of<To, kWrite>(rounded_to_integer<F>(value_of<From, kRead>(a)));
-  } else if constexpr (F & (rz | rm | rp) && kBitsIn<To> >= 32 && !std::is_same_v<To, tf32>) {
-    return bits_of<To, kWrite>(
-        in_rounding_mode<F>([](auto x) { return typename To::Value(x); }, value_of<From, kRead>(a)));
   } else {
-    return bits_of<To, kWrite>(typename To::Value(value_of<From, kRead>(a)));
+    const auto x = value_of<From, kRead>(a);
+    if constexpr (!is_integer<From>) {
+      if (x != x) return converted_nan<To, From, kRead>(a);
+    }
+    if constexpr (F & integral) return bits_of<To, kWrite>(rounded_to_integer<F>(x));
+    else if constexpr (F & (rz | rm | rp) && kBitsIn<To> >= 32 && !std::is_same_v<To, tf32>)
+      return bits_of<To, kWrite>(in_rounding_mode<F>([](auto value) { return typename To::Value(value); }, x));
+    else return bits_of<To, kWrite>(typename To::Value(x));
   }
 }
 

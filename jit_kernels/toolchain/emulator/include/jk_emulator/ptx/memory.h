@@ -148,8 +148,11 @@ Bits atomic_add(const char* address, Bits old, Bits term) {
   } else if (context.add_exactly) {
     const auto round = [](double sum) -> double { return T::read(T::write(sum, 0)); };
     return T::write(context.add_exactly(address, T::read(old), T::read(term), round), 0);
-  } else {  // in global memory, fp32 flushes subnormals
-    return std::is_same_v<T, f32> && !is_shared(Bits(address)) ? add<T, ftz>(old, term) : add<T, 0>(old, term);
+  } else if (is_shared(Bits(address))) {
+    return add<T, 0>(term, old);
+  } else {  // in global memory, fp32 flushes subnormals, and a double's NaN is not made quiet
+    if (std::is_same_v<T, f64> && (is_nan(old) || is_nan(term))) return is_nan(term) ? term : old;
+    return add<T, std::is_same_v<T, f32> ? ftz : 0>(old, term);
   }
 }
 

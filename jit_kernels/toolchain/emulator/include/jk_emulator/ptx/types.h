@@ -140,16 +140,36 @@ __attribute__((noinline)) auto in_rounding_mode(Operation operation, volatile Va
   return result;
 }
 
+// Narrower types have one NaN for all results. A double keeps an operand's, made quiet: that of b, or else c, or else a.
+constexpr Bits kQuiet = Bits(1) << 51, kDefaultNan = 0xfff8000000000000;
+inline bool is_nan(Bits bits) { return bits << 1 > Bits(0x7ff) << 53; }
+inline Bits propagated_nan(Bits a, Bits b = 0, Bits c = 0) {
+  return (is_nan(b) ? b : is_nan(c) ? c : is_nan(a) ? a : kDefaultNan) | kQuiet;
+}
+
+// For a result that has become the smallest normal number: whether it would be less, if exponents had no lower bound.
+template <typename T, Flags F>
+bool is_tiny(double exact) {
+  return (T::Format::narrow(2 * exact, rounding_of(F)) & (kSignBit<T> - 1)) < 2 * T::kSmallestNormal;
+}
+
 // An instruction on floating-point numbers, or on each half of pairs of them.
 template <typename T, Flags F, typename Operation, typename... Operands>
 JK_PTX_INLINE Bits floating(Operation operation, Operands... operands) {
   if constexpr (is_pair<T>) {
     using Half = typename T::Element;
     return T::of(floating<Half, F>(operation, T::low(operands)...), floating<Half, F>(operation, T::high(operands)...));
-  } else if constexpr (F & (rz | rm | rp)) {
-    return bits_of<T, F>(in_rounding_mode<F>(operation, value_of<T, F>(operands)...));
   } else {
-    return bits_of<T, F>(operation(value_of<T, F>(operands)...));
+    Bits bits;
+    if constexpr (F & (rz | rm | rp)) bits = bits_of<T, F>(in_rounding_mode<F>(operation, value_of<T, F>(operands)...));
+    else bits = bits_of<T, F>(operation(value_of<T, F>(operands)...));
+    if constexpr (std::is_same_v<T, f64>) {
+      if (is_nan(bits)) return propagated_nan(operands...);
+    } else if constexpr (F & ftz) {
+      const Bits sign = bits & kSignBit<T>;
+      if (bits - sign == T::kSmallestNormal && is_tiny<T, F>(operation(double(value_of<T, F>(operands))...))) return sign;
+    }
+    return bits;
   }
 }
 
