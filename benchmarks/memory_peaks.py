@@ -1,6 +1,6 @@
 """`wb.memory.profile` on meta tensors, against the peaks of the same calls on this card. Nothing is fitted to them.
 
-With no GPU, it compares only with the peaks recorded below. It exits with 1 if an error is over 5%, or over 10% for
+With no GPU, it compares with the peaks recorded below. It exits with 1 if an error is over 5%, or over 10% for
 `expected`.
 """
 
@@ -22,9 +22,23 @@ from workbench.studies.fit.steps import random_inputs, real_copy
 
 Case = tuple[nn.Module, dict[str, Any], Callable[..., Any]]
 
-RECORDED_GIB = {  # `allocated` on an H100 on 2026-12-25, with torch 2.11, diffusers 0.43 and timm's own code
-    "wan-14b, stock, 8 blocks, 1280×720×81": 8.0,
-    "Swin-T training step, 16×512×1024": 11.6,
+LIMITS = 0.05, 0.1
+RECORDED = {  # `allocated` and `expected` in bytes, by `measure` on an H100 on 2026-12-31: torch 2.11, diffusers 0.44
+    "wan-14b, stock, 8 blocks, 1280×720×81": (8_559_728_640, 12_375_293_952),
+    "Swin-T training step, 16×512×1024": (12_438_550_016, 13_564_379_136),
+    "the same, fused": (8_848_658_944, 9_758_048_256),
+    "flux, 1024×1024": (381_734_912, 799_014_912),
+    "flux, 1536×1024": (550_567_936, 1_147_142_144),
+    "flux2, 2048×2048": (1_824_096_768, 2_847_932_416),
+    "qwen-image, 1328×1328": (423_238_144, 597_688_320),
+    "z-image, 1024×1024": (436_783_616, 775_946_240),
+    "krea-2, 1024×1024": (695_513_088, 1_166_016_512),
+    "sd3, 1024×1024": (391_715_840, 559_939_584),
+    "wan, 832×480×81": (1_025_281_024, 1_298_137_088),
+    "sdxl, 1024×1024": (341_847_552, 595_591_168),
+    "sdxl, 1536×1536": (762_613_760, 1_176_502_272),
+    "Llama's prefill of 2048 tokens": (257_473_536, 450_887_680),
+    "Llama's prefill of 16384 tokens": (2_030_174_208, 3_607_101_440),
 }
 
 
@@ -90,19 +104,15 @@ def measure(meta_model: nn.Module, meta_inputs: dict[str, Any], run: Callable[..
 if __name__ == "__main__":
     rows, passed, has_gpu = [], True, torch.cuda.is_available()
     for title, make in cases():
-        if has_gpu or title in RECORDED_GIB:
-            model, inputs, run = make()
-            measured = measure(model, inputs, run) if has_gpu else (RECORDED_GIB[title] * 2**30,)
-            simulated = wb.memory.profile(run, model, inputs)
-            gc.collect()
-            rows.append([title])
-            for ours, real, limit in zip(
-                (simulated.allocated, simulated.expected), measured, (0.05, 0.1), strict=False
-            ):
-                rows[-1] += [f"{real / 2**30:.2f}", f"{ours / real - 1:+.1%}"]
-                passed &= abs(ours / real - 1) <= limit
-            print(*rows[-1], file=sys.stderr, flush=True)
+        model, inputs, run = make()
+        measured = measure(model, inputs, run) if has_gpu else RECORDED[title]
+        simulated = wb.memory.profile(run, model, inputs)
+        gc.collect()
+        rows.append([title])
+        for ours, real, limit in zip((simulated.allocated, simulated.expected), measured, LIMITS, strict=True):
+            rows[-1] += [f"{real / 2**20:.0f}", f"{ours / real - 1:+.1%}"]
+            passed &= abs(ours / real - 1) <= limit
+        print(*rows[-1], file=sys.stderr, flush=True)
     source = f"measured on {torch.cuda.get_device_name()}" if has_gpu else "recorded on an H100"
-    headers = ["call", "allocated, GiB", "simulated", "expected, GiB", "simulated"][: len(rows[0])]
-    print(Table(f"Peaks {source}", headers, rows).text())
+    print(Table(f"Peaks {source}", ["call", "allocated, MiB", "simulated", "expected, MiB", "simulated"], rows).text())
     sys.exit(not passed)

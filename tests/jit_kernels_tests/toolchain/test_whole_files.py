@@ -36,6 +36,24 @@ SPY = """#include <stdio.h>
 void __cudaRegisterFunction(void* module, void* host, const char* name) { printf("registered %s\\n", name); }
 void __cudaRegisterVar(void* module, void* host, const char* name) { printf("registered %s\\n", name); }
 """
+WGMMA = """#include <cuda_fp16.h>
+// c = a @ b.T, for 64x16 and 8x16.
+__global__ void product(const unsigned* a, const __half* b, float* c) {
+  __shared__ __align__(128) __half cores[2][8][8];
+  const int tid = threadIdx.x, row = tid / 32 * 16 + tid % 32 / 4, pair = tid % 4;
+  cores[tid % 16 / 8][tid / 16][tid % 8] = b[tid];
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncthreads();
+  const unsigned long long strides = 8ull << 32 | 8 << 16, descriptor = strides | __cvta_generic_to_shared(cores) >> 4;
+  const unsigned* left = a + 8 * row + pair;
+  float* out = c + 8 * row + 2 * pair;
+  asm volatile("wgmma.fence.sync.aligned;"
+               "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;"
+               "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+               : "+f"(out[0]), "+f"(out[1]), "+f"(out[64]), "+f"(out[65])
+               : "r"(left[0]), "r"(left[64]), "r"(left[4]), "r"(left[68]), "l"(descriptor) : "memory");
+}
+"""
 VARIABLES = """
 struct Range { int low, high; };
 __constant__ float taps[2][2] = {{1, 2}, {3, 4}}, bias;
@@ -77,8 +95,24 @@ def test_resources_takes_a_program_for_either_vendor(cuda_compiler, hip_compiler
 
 
 def test_wgmma_builds_for_an_h100(cuda_compiler, write):
-    path = write("k.cu", '__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }')
-    assert [(row.target, row.kernel) for row in wb.resources(path, "sm_90").rows] == [("sm_90", "k")]
+    rows = wb.resources(write("k.cu", WGMMA), "sm_90").rows
+    assert [(row.target, row.kernel) for row in rows] == [("sm_90", "product")]
+
+
+@pytest.mark.gpu
+def test_a_program_runs_on_a_gpu_without_its_host_code(capfd):
+    jk.load_source(PROGRAM).twice[1, 2](x := torch.ones(2, device="cuda"))
+    assert x.tolist() == [2, 2]
+    assert capfd.readouterr().out == ""
+
+
+@pytest.mark.gpu
+def test_wgmma_multiplies_on_an_h100():
+    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    a, b = (torch.randint(-3, 4, (rows, 16), device="cuda").half() for rows in (64, 8))
+    jk.load_source(WGMMA).product[1, 128](a.view(torch.uint32), b, c := torch.zeros(64, 8, device="cuda"))
+    assert torch.equal(c, a.float() @ b.float().T)
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import inspect
+import runpy
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
+from workbench import shipped
 from workbench.errors import InputError
 from workbench.measure.timers import timer_for
 from workbench.memory.fitting.call_plan import plan_call
@@ -223,3 +225,13 @@ def test_meta_inputs_leave_a_real_model_as_it_was():
     assert wb.memory.profile(lambda: model(x).sum().backward()).allocated > 0
     assert (model.num_batches_tracked, model.weight.grad) == (0, None)
     assert not model(torch.randn(4, 8)).is_meta
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", ["sd3, 1024×1024", "Llama's prefill of 2048 tokens"])
+def test_simulated_peaks_are_near_those_recorded_on_an_h100(title):
+    peaks = runpy.run_path(shipped.ROOT / "benchmarks" / "memory_peaks.py")
+    model, inputs, run = dict(peaks["cases"]())[title]()
+    simulated, (allocated, expected) = wb.memory.profile(run, model, inputs), peaks["RECORDED"][title]
+    assert simulated.allocated == pytest.approx(allocated, rel=0.05)
+    assert simulated.expected == pytest.approx(expected, rel=0.1)

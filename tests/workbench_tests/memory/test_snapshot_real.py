@@ -1,4 +1,4 @@
-"""Real snapshots, against torch's own counts: ones that others have published, and ones recorded on this GPU."""
+"""Real snapshots, against torch's own counts: ones that others have published, and ones that we record."""
 
 import json
 import os
@@ -15,6 +15,8 @@ from workbench.traces import memory_snapshot, plain_pickle
 
 from .snapshots import MiB, report
 
+RECORDED = Path(__file__).with_name("h100_snapshots")
+"""By record_snapshots.py, on an H100 on 2026-12-31 with torch 2.11. Only their frames' folders are renamed."""
 PUBLIC = Path(os.environ.get("WORKBENCH_SNAPSHOTS") or Path(__file__).parents[4] / "shared" / "snapshots")
 
 
@@ -59,7 +61,7 @@ def test_a_public_failure_on_the_second_of_three_cards_with_expandable_segments(
     assert "expandable" not in str(result["advice"])
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("anew", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
@@ -70,9 +72,11 @@ def test_a_public_failure_on_the_second_of_three_cards_with_expandable_segments(
         ("fragmentation_expandable", None),  # the advice works
     ],
 )
-def test_a_snapshot_recorded_here_has_torchs_peaks_and_the_planted_cause(tmp_path, name, cause):
-    subprocess.run([sys.executable, shipped.ROOT / "benchmarks" / "record_snapshots.py", tmp_path, name], check=True)
-    result, counters = report(tmp_path / f"{name}.pickle"), json.loads((tmp_path / f"{name}.json").read_text())
+def test_a_recorded_snapshot_has_torchs_peaks_and_the_planted_cause(tmp_path, name, cause, anew):
+    folder = tmp_path if anew else RECORDED
+    if anew:
+        subprocess.run([sys.executable, shipped.ROOT / "benchmarks" / "record_snapshots.py", folder, name], check=True)
+    result, counters = report(folder / f"{name}.pickle"), json.loads((folder / f"{name}.json").read_text())
     assert {key: result[key] for key in counters} == counters
     assert (result["failure"] and result["cause"]) == cause
     assert result["rows"][0]["source"]["file"].endswith("record_snapshots.py")

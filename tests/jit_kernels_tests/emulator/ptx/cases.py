@@ -78,6 +78,8 @@ def conversion(instruction):
             if single_source in FORMATS
             else as_integer(bits, source)
         )
+        if to == "tf32" and number != number:  # an H100 only cuts its payload, which can leave an infinity
+            return bits & 0xFFFFE000
         if single_to not in FORMATS:
             if number != number:
                 return 2 ** (bits_in(to) - 1) if "64" in to + source else 0
