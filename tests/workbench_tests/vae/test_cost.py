@@ -3,6 +3,8 @@
 On a CPU the allowance for a convolution's workspace is so large that it would hide a mistake in the rest.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -66,6 +68,12 @@ def test_the_predicted_peak_is_a_close_bound(model, frames, height, width, encod
 )
 def test_usual_clips_fit_small_budgets_with_little_recomputation(model, frames, height, width, gibibytes):
     job = advice.modelled_job(advice._meta_vae(model), height, width, BF16, "cudnn", False, frames)
-    tight, roomy = (sum(pass_.seconds for pass_ in plan_for(job, size * GIB).passes) for size in (gibibytes, 50))
+    # The yardstick computes every FLOP of the stock decode once.
+    stock = replace(
+        job, steps=tuple(replace(s, transposed=False) if hasattr(s, "transposed") else s for s in job.steps)
+    )
+    tight, roomy = (
+        sum(p.seconds for p in plan_for(*given).passes) for given in ((job, gibibytes * GIB), (stock, 50 * GIB))
+    )
     assert min_budget(job) < gibibytes * GIB
     assert tight < 1.5 * roomy
