@@ -124,6 +124,12 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def is_graph_tracing() -> bool:
+    """Whether `make_fx`, `torch.jit.trace` or a `FakeTensorMode` is at work."""
+    keys = torch._C._TorchDispatchModeKey
+    return torch.jit.is_tracing() or any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts the in-place changes of a tensor that is no inference tensor."""
     return tensor._version

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from jit_kernels import FallbackWarning
-from workbench._util.torch_private import has_any_hooks
+from workbench._util.torch_private import global_module_hooks, has_any_hooks
 from workbench.patches.swap import Obstacle, warned
 
 REMOVE_HOOK = "Remove the hook. If it is from sequential or leaf-level offloading, offload by model or by block."
@@ -34,6 +34,11 @@ def has_hook(layer: nn.Module) -> bool:
         return True
     # A removed hook leaves the class's own method on the instance.
     return "forward" in layer.__dict__ and getattr(layer.forward, "__func__", None) is not type(layer).forward
+
+
+def has_global_hook() -> bool:
+    """Those of our own profiler do not count. They only name the ops, and it must see the code that really runs."""
+    return any(not getattr(hook, "__module__", "").startswith("workbench.") for hook in global_module_hooks())
 
 
 def is_plain_linear(layer: Any) -> bool:

@@ -55,7 +55,7 @@ class Swap:
     minor: bool = False
     """Whether it is a small layer of many models, so that finding it does not mean that we know the model."""
     where: Callable[[Sequence[nn.Module]], bool] | None = None
-    """For a layer of torch's: given a module, its parent and so on up to the model, whether to patch the module."""
+    """For a layer of many models: given a module, its parent and so on up to the model, whether to patch the module."""
     takes_budget: bool = False
     """Whether `patched` keeps to the bytes in its `BUDGET_ATTRIBUTE`."""
     note: str | None = None

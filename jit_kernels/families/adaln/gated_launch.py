@@ -91,7 +91,10 @@ def _prepare(
     if plan := _plan(direction, tuple(named), options, needs_param_grads, *map(operand_key, tensors)):
         return plan, tensors
     width = tensors[0].shape[-1]
-    dense = {name: t.new_empty((*t.shape[:-1], width)).copy_(t) for name, t in named.items()}
+    dense = {}
+    for name, tensor in named.items():  # one that is spread over the channels has its gradient summed over them
+        dtype = tensor.dtype if tensor.shape[-1:] == (width,) else torch.float32
+        dense[name] = tensor.new_empty((*tensor.shape[:-1], width), dtype=dtype).copy_(tensor)
     return _prepare(direction, dense, options, needs_param_grads)
 
 

@@ -187,3 +187,11 @@ X = torch.ones(2, 3, 8)
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_the_gradient_of_a_gate_for_all_channels_is_rounded_once(backend):
+    x, branch, dsum = torch.randn(3, 2, 5, 264).bfloat16().to(backend)
+    gate = torch.ones(2, 1, 1, dtype=torch.bfloat16, device=backend, requires_grad=True)
+    (found,) = torch.autograd.grad(jk.gated_add(x, branch, gate), gate, dsum)
+    exact = (dsum.cpu().double() * branch.cpu().double()).sum((1, 2), keepdim=True)
+    torch.testing.assert_close(found.cpu().double(), exact, rtol=2**-8, atol=1e-4)

@@ -19,8 +19,11 @@ from diffusers.models.attention import JointTransformerBlock
 from diffusers.models.transformers import transformer_flux2, transformer_z_image
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 from peft import LoraConfig
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 import jit_kernels as jk
 import workbench as wb
@@ -431,6 +434,14 @@ def test_gelu_runs_in_the_matmuls_epilogue_unless_that_would_change_something(ob
     assert (ops.names["_addmm_activation"], ops.names["gelu"]) == ((0, 1) if obstacle else (1, 0))
 
 
+@torch.no_grad()
+def test_torchs_flop_counter_still_sees_the_layer_before_the_gelu():
+    gelu, x = patched_gelu("meta")
+    with FlopCounterMode(display=False) as counter:
+        gelu(x)
+    assert counter.get_total_flops() == 2 * x.numel() * 256
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_gelu_in_the_epilogue_errs_no_more_than_the_stock_one():
@@ -451,6 +462,15 @@ def test_rope_matrices_are_made_once_and_follow_their_tables():
     kept = weakref.ref(fused.matrices_of_pair(cos, sin))
     del cos
     assert kept() is None
+
+
+def test_rope_matrices_stay_out_of_traces():
+    cos, sin, other = torch.randn(3, 5, 8).unbind()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fused.matrices_of_pair(cos, sin)
+    assert type(fused.matrices_of_pair(cos, sin)) is torch.Tensor
+    graph = make_fx(fused.matrices_of_pair)(cos, sin)
+    assert torch.equal(graph(other, sin), fused.matrices_of_pair(other, sin))
 
 
 def test_rope_matrices_from_inference_do_not_reach_training():

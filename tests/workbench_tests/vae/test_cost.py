@@ -68,12 +68,11 @@ def test_the_predicted_peak_is_a_close_bound(model, frames, height, width, encod
 )
 def test_usual_clips_fit_small_budgets_with_little_recomputation(model, frames, height, width, gibibytes):
     job = advice.modelled_job(advice._meta_vae(model), height, width, BF16, "cudnn", False, frames)
-    # The yardstick computes every FLOP of the stock decode once.
-    stock = replace(
-        job, steps=tuple(replace(s, transposed=False) if hasattr(s, "transposed") else s for s in job.steps)
-    )
-    tight, roomy = (
-        sum(p.seconds for p in plan_for(*given).passes) for given in ((job, gibibytes * GIB), (stock, 50 * GIB))
-    )
+    steps = tuple(replace(step, transposed=False) if hasattr(step, "transposed") else step for step in job.steps)
+    plain = replace(job, steps=steps)  # with all of the stock decode's FLOPs
+
+    def seconds(job, size):
+        return sum(pass_.seconds for pass_ in plan_for(job, size * GIB).passes)
+
     assert min_budget(job) < gibibytes * GIB
-    assert tight < 1.5 * roomy
+    assert seconds(job, gibibytes) <= seconds(plain, gibibytes) < 1.5 * seconds(plain, 50)

@@ -21,6 +21,7 @@ from workbench.memory.fitting.call_plan import CallPlan, all_resident, plan_call
 from workbench.memory.fitting.chunking import Chunking, patched_classes
 from workbench.memory.fitting.dry_run import Workload
 from workbench.memory.sizes import format_size
+from workbench.patches.fallback import has_hook
 from workbench.patches.swap import BUDGET_ATTRIBUTE, is_patched
 from workbench.traffic.roofs import roofs_of_card
 from workbench.vae.api import DEFAULT_BUDGET_SHARE, peak_for
@@ -48,10 +49,12 @@ class Planner:
         self._warned: set[str] = set()
 
     def has_changed(self) -> bool:
-        """Whether the model has other modules, classes or weights than when this was last asked. Plans then lapse."""
+        """Whether the model has other modules, classes or weights than when last asked. Plans then lapse."""
         before, self._structure = self._structure, []
         for module in self._model.modules():
             self._structure += [module, type(module), *((id(w), w.dtype, w.shape) for w in own_parameters(module))]
+            if is_patched(type(module)):  # a hook on one of its layers changes which code it runs
+                self._structure += map(has_hook, module.children())
         if before != self._structure:
             self._plans.clear()
         return before != self._structure

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from jit_kernels import adaln, add_adaln, gated_add, rms_adaln, rms_rope
 from jit_kernels.internal import func_transforms_active, rms_rope_into
-from workbench._util.torch_private import version_of
+from workbench._util.torch_private import is_graph_tracing, version_of
 
 RMS_NORM_CODE = "diffusers.models.normalization:RMSNorm.forward"
 
@@ -103,9 +103,9 @@ def once_for_all_blocks(convert: Callable[..., Tensor]) -> Callable[..., Tensor]
 
     @wraps(convert)
     def cached(*tables: Tensor) -> Tensor:
-        # An inference tensor has no version, and a CUDA graph must hold the kernels that read its inputs.
+        # An inference tensor has no version, and a graph must hold the ops that read its inputs.
         is_trackable = is_plain_inference(*tables) and not any(table.is_inference() for table in tables)
-        if not is_trackable or (tables[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not is_trackable or is_graph_tracing() or (tables[0].is_cuda and torch.cuda.is_current_stream_capturing()):
             return convert(*tables)
         state = [(WeakIdRef(table), version_of(table)) for table in tables], torch.is_inference_mode_enabled()
         if tables[0] not in kept or kept[tables[0]][0] != state:

@@ -7,7 +7,7 @@ from torch import Tensor
 from workbench._util.torch_private import addmm_gelu_tanh
 from workbench.measure.tensors import autocast_dtype_on
 from workbench.patches.diffusers.fused import is_plain_inference
-from workbench.patches.fallback import has_hook, is_plain_linear
+from workbench.patches.fallback import has_global_hook, has_hook, is_plain_linear
 from workbench.patches.swap import Swap
 
 _BLOCKS = ("FluxTransformerBlock", "QwenImageTransformerBlock", "JointTransformerBlock", "WanTransformerBlock")
@@ -19,7 +19,7 @@ class GELU(activations.GELU):
     def forward(self, hidden_states: Tensor) -> Tensor:
         x, layer = hidden_states, self.proj
         is_usual = self.approximate == "tanh" and is_plain_linear(layer) and layer.bias is not None
-        if not is_usual or has_hook(layer) or not _has_epilogue(x, layer.weight, layer.bias):
+        if not is_usual or has_hook(layer) or has_global_hook() or not _has_epilogue(x, layer.weight, layer.bias):
             return super().forward(x)
         return addmm_gelu_tanh(layer.bias, x.reshape(-1, x.shape[-1]), layer.weight.T).view(*x.shape[:-1], -1)
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, TypeGuard
 from torch import Tensor, nn
 
 from workbench._util.torch_private import is_compiled_in_place
-from workbench.patches.fallback import has_hook, warn_once
-from workbench.patches.fused_swin.obstacles import Check, has_global_hook, layers_obstacle
+from workbench.patches.fallback import has_global_hook, has_hook, warn_once
+from workbench.patches.fused_swin.obstacles import Check, layers_obstacle
 from workbench.patches.fused_swin.stream import Stream
 from workbench.patches.swap import Obstacle, is_fused
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from jit_kernels.internal import window_attention_limits as limits
-from workbench._util.torch_private import global_module_hooks, submodule_or_none
-from workbench.patches.fallback import REMOVE_HOOK, has_hook
+from workbench._util.torch_private import submodule_or_none
+from workbench.patches.fallback import REMOVE_HOOK, has_global_hook, has_hook
 from workbench.patches.swap import Obstacle
 from workbench.patches.windows import Axes
 
@@ -19,11 +19,6 @@ _HOOKED = Obstacle("has a hook, which would be skipped or see another layout", R
 _REPLACED = Obstacle("is not the layer that the fused code knows", "Restore the library's layer, and patch again.")
 _GLOBAL_HOOK = Obstacle("a global module hook would miss the layers that are fused away", "Remove the hook.")
 _ATTENTION_DROPOUT = Obstacle("drops attention weights in training", "Set the attention dropout to 0, or call eval().")
-
-
-def has_global_hook() -> bool:
-    """Those of our own profiler do not count. They only name the ops, and it must see the code that really runs."""
-    return any(not getattr(hook, "__module__", "").startswith("workbench.") for hook in global_module_hooks())
 
 
 def layers_obstacle(module: nn.Module, checks: Mapping[str, Check], methods: tuple[str, ...]) -> Obstacle | None:

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from workbench.patches.fallback import has_hook
+from workbench.patches.fallback import has_global_hook, has_hook
 from workbench.patches.fused_swin.chain import Fused, run_chain
-from workbench.patches.fused_swin.obstacles import has_global_hook
 from workbench.patches.fused_swin.stream import Stream, autocast_dtype, norm_dtype
 from workbench.patches.swap import Obstacle, Swap
 
