@@ -20,7 +20,8 @@ from workbench.memory.cards import card_named, cards, vram_of
 from workbench.memory.fitting.placement import Placement
 from workbench.memory.planning import configs
 from workbench.memory.planning.pipeline import PipelinePlanner, card_for
-from workbench.studies.fit import steps
+from workbench.reports import panels
+from workbench.studies.fit import plots, steps
 
 from ..patches import test_video_pipelines as video
 from ..patches.test_diffusers_vaes import generate, sdxl
@@ -305,3 +306,10 @@ def test_the_notebooks_copy_with_random_weights_holds_no_meta_tensor(name):
         del blocks[:]
     result = steps.with_random_weights(model)(**steps.random_inputs(planner.arguments("transformer", 64, 64, 1)))
     assert not tensor_leaves(result)[0].is_meta
+
+
+def test_measured_steps_can_be_captioned_and_plotted():
+    step = steps.StepTime(2**30, 0.25, 2**29, "a card")
+    measured = panels("fit", "measured", [step], steps.StepTime)
+    assert measured["measured here, on a card"] == [step]
+    assert plots.time_against_budget("FLUX", [step], measured)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import workbench as wb
 from workbench._util.torch_private import pytree
+from workbench.measure.machine import device_name
 from workbench.memory.planning.pipeline import PipelinePlanner, card_for
 from workbench.memory.sizes import Size, parse_size
 
@@ -26,6 +27,8 @@ class StepTime:
     seconds: float
     reserved: int
     """The peak that torch's allocator took from the card."""
+    device: str
+    """The card that it was measured on, or predicted for."""
 
 
 def predicted_steps(model: str, side: int, card: str, budgets: Sequence[Size]) -> list[StepTime]:
@@ -34,7 +37,7 @@ def predicted_steps(model: str, side: int, card: str, budgets: Sequence[Size]) -
     plan = planner.plan_stage(planner.denoisers[0], target, *planner.checked_size(side, side, None))
     layouts = {budget: plan.layout_within(budget, 0) for budget in map(parse_size, budgets) if plan.fits(budget)}
     return [
-        StepTime(budget, layout.seconds(plan.workload, target.link_rate), layout.card_bytes + plan.working_bytes)
+        StepTime(budget, layout.seconds(plan.workload, target.link_rate), layout.card_bytes + plan.working_bytes, card)
         for budget, layout in layouts.items()
     ]
 
@@ -58,7 +61,8 @@ def fitted_step(model: Any, call: Callable[[], Any], budget: int, runs: int = 5)
     before, fitted = torch.cuda.memory_reserved(), wb.memory.fit(model, budget)
     try:
         seconds, result = median_seconds(call, runs)
-        return StepTime(budget, seconds, torch.cuda.max_memory_reserved() - before), result
+        reserved = torch.cuda.max_memory_reserved() - before
+        return StepTime(budget, seconds, reserved, device_name(torch.device("cuda"))), result
     finally:
         fitted.undo()
 
