@@ -80,6 +80,7 @@ def run_block(
     dtype = autocast_dtype(stream.x)
     for branch, norm, drop_path in zip(branches, norms, drop_paths, strict=True):
         x, residual = stream.cast(dtype) if post_norm else stream.normalized(norm, dtype)
+        del stream  # memory peaks in the branch
         x = branch(x)
         scale = _drop_path_scale(drop_path, x, norm_dtype(x) if post_norm else x.dtype)
         stream = Stream(x, residual, scale, norm if post_norm else None)
