@@ -148,6 +148,7 @@ JK_INLINE void gated_backward_rows(jk::Global<const Scalar> sum, jk::Global<cons
       const GradTerms terms = grad_terms(sums_for_gradient(xs, mean, g, width, block), params.norm);
 #pragma unroll
       for (int p = 0; p < Packs; ++p) {
+        if (column_of(p, block) >= width) continue;
         const jk::Floats<kPack> values = jk::widen(xs.packs[p]), dy_values = jk::widen(dys.packs[p]);
         jk::Floats<kPack> dx_values = jk::widen(dxs.packs[p]);
 #pragma unroll
@@ -157,7 +158,7 @@ JK_INLINE void gated_backward_rows(jk::Global<const Scalar> sum, jk::Global<cons
           scale_sums.packs[p].at[i] += dy_values.at[i] * n, shift_sums.packs[p].at[i] += dy_values.at[i];
         }
         dxs.packs[p] = jk::narrow<Scalar>(dx_values);
-        if (column_of(p, block) < width) jk::store(dx + first + column_of(p, block), dxs.packs[p]);
+        jk::store(dx + first + column_of(p, block), dxs.packs[p]);
       }
     }
 
