@@ -10,12 +10,7 @@ from workbench.reports.run import write_report
 
 NOTEBOOKS = {path.stem: path for path in sorted(shipped.NOTEBOOKS.glob("*.ipynb"))}
 # The figures that no GPU's recording has yet.
-NOT_RECORDED = {
-    "fit": {"predicted", "measured"},
-    "swin": {"attention"},
-    "transpose": {"predictions", "benchmark"},
-    "vae": {"video"},
-}
+NOT_RECORDED = {"fit": {"predicted", "measured"}}
 
 
 @pytest.mark.full_size
