@@ -457,11 +457,14 @@ def test_a_table_under_lru_cache_keeps_no_meta_tensor_and_a_scale_is_planned_for
         model(tokens(), 1000.0)
 
 
-def test_it_plans_again_when_a_hook_no_longer_keeps_a_patched_module_from_fusing(fit, dry_runs):
+@pytest.mark.parametrize("is_global", [False, True])
+def test_it_plans_again_when_a_hook_no_longer_keeps_a_patched_module_from_fusing(fit, dry_runs, is_global):
     model, inputs = tiny_models.example("wan")
     wb.patch(model)
     fit(model, 64 * MIB)
-    with model.blocks[0].ffn.net[0].proj.register_forward_hook(lambda *_: None):
+    layer = model.blocks[0].ffn.net[0].proj
+    register = nn.modules.module.register_module_forward_hook if is_global else layer.register_forward_hook
+    with register(lambda *_: None):
         tiny_models.run(model, inputs)
     hooked = len(dry_runs)
     tiny_models.run(model, inputs)

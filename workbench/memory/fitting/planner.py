@@ -21,7 +21,7 @@ from workbench.memory.fitting.call_plan import CallPlan, all_resident, plan_call
 from workbench.memory.fitting.chunking import Chunking, patched_classes
 from workbench.memory.fitting.dry_run import Workload
 from workbench.memory.sizes import format_size
-from workbench.patches.fallback import has_hook
+from workbench.patches.fallback import has_global_hook, has_hook
 from workbench.patches.swap import BUDGET_ATTRIBUTE, is_patched
 from workbench.traffic.roofs import roofs_of_card
 from workbench.vae.api import DEFAULT_BUDGET_SHARE, peak_for
@@ -54,7 +54,7 @@ class Planner:
         for module in self._model.modules():
             self._structure += [module, type(module), *((id(w), w.dtype, w.shape) for w in own_parameters(module))]
             if is_patched(type(module)):  # a hook on one of its layers changes which code it runs
-                self._structure += map(has_hook, module.children())
+                self._structure += [has_global_hook(), *map(has_hook, module.children())]
         if before != self._structure:
             self._plans.clear()
         return before != self._structure
