@@ -40,7 +40,7 @@ if __name__ == "__main__":
         steps = {}
         with torch.no_grad():
             if card:
-                seconds = median_seconds(partial(with_random_weights(model).cuda(), **random_inputs(inputs)))[0]
+                seconds = median_seconds(partial(with_random_weights(model, "cuda"), **random_inputs(inputs)))[0]
                 steps["patched, measured"] = 1e3 * seconds, dry_run(model, model, ((), inputs), roofs_of_card(card))
                 gc.collect()
             if case in RECORDED_MS:

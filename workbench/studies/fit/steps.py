@@ -91,9 +91,9 @@ def real_copy(meta_model: nn.Module, device: str) -> nn.Module:
     return model
 
 
-def with_random_weights(meta_model: nn.Module) -> nn.Module:
-    """A copy on the host. The numbers are drawn on the card, which is a hundred times as fast."""
-    model = real_copy(meta_model, "cpu")
+def with_random_weights(meta_model: nn.Module, device: str = "cpu") -> nn.Module:
+    """A copy on that device. The numbers are drawn on the card, which is a hundred times as fast."""
+    model = real_copy(meta_model, device)
     for tensor in (*model.parameters(), *model.buffers()):
         drawn = torch.randn(tensor.shape, dtype=torch.bfloat16, device="cuda" if torch.cuda.is_available() else "cpu")
         tensor.data.copy_(drawn * (0.5 * tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.1))
