@@ -41,6 +41,11 @@ def has_global_hook() -> bool:
     return any(not getattr(hook, "__module__", "").startswith("workbench.") for hook in global_module_hooks())
 
 
+def is_watched(layer: nn.Module) -> bool:
+    """Whether a hook, its own or a global one, would miss a call that is skipped."""
+    return has_hook(layer) or has_global_hook()
+
+
 def is_plain_linear(layer: Any) -> bool:
     """Whether its weight and bias tell all that it does."""
     return type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, Tensor)

@@ -1,4 +1,4 @@
-"""What only inference may skip: GELU's own pass, and converting RoPE's tables again in each block."""
+"""What only inference may skip: GELU's own pass, copies around attention, and converting RoPE's tables again."""
 
 import copy
 import weakref
@@ -19,10 +19,11 @@ from workbench.patches.diffusers import fused
 class OpNames(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.names = Counter()
+        self.names, self.written_in_place = Counter(), 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.names[func.overloadpacket.__name__] += 1
+        self.written_in_place += func is torch.ops.aten.addmm.out
         return func(*args, **kwargs or {})
 
 
@@ -59,6 +60,48 @@ def test_gelu_in_the_epilogue_errs_no_more_than_the_stock_one():
     x = 3 * x.transpose(0, 1)
     exact = copy.deepcopy(gelu).double()(x.double())
     assert (gelu(x) - exact).norm() <= (gelu.gelu(gelu.proj(x)) - exact).norm()
+
+
+def joint_attention(device, monkeypatch, dtype=torch.float32):
+    """The stock layer, the patched one, and inputs whose image is just large enough to be projected by sample."""
+    monkeypatch.setattr(fused, "_MIN_ELEMENTS_PER_MATMUL", 40 * 64)
+    stock = JointTransformerBlock(64, 2, 32, qk_norm="rms_norm").to(device, dtype)
+    wb.patch(patched := copy.deepcopy(stock))
+    return stock.attn, patched.attn, [torch.randn(3, tokens, 64, device=device, dtype=dtype) for tokens in (40, 7)]
+
+
+@pytest.mark.parametrize("obstacle", [None, "training", "hooks", "autocast", "a small image"])
+def test_an_images_tokens_are_not_copied_around_attention_unless_that_would_change_something(obstacle, monkeypatch):
+    stock, patched, (image, text) = joint_attention("cpu", monkeypatch)
+    image = image[:, :39] if obstacle == "a small image" else image
+    for layer in (stock.to_v, stock.to_out[0], patched.to_v, patched.to_out[0]) if obstacle == "hooks" else ():
+        layer.register_forward_hook(lambda _, __, output: 2 * output)
+    with torch.set_grad_enabled(obstacle == "training"), torch.autocast("cpu", enabled=obstacle == "autocast"):
+        with OpNames() as ops:
+            results = patched(image, text)
+        tolerances = {"atol": 2**-7, "rtol": 2**-6} if obstacle == "autocast" else {}
+        torch.testing.assert_close(results, stock(image, text), **tolerances)
+    assert ops.written_in_place == (0 if obstacle else 2 * 3)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_on_a_card_projecting_by_sample_errs_no_more_than_the_stock_layer(monkeypatch):
+    stock, patched, inputs = joint_attention("cuda", monkeypatch, torch.bfloat16)
+    exact = copy.deepcopy(stock).double()(*(x.double() for x in inputs))
+    for ours, theirs, expected in zip(patched(*inputs), stock(*inputs), exact, strict=True):
+        assert (ours - expected).norm() <= 1.25 * (theirs - expected).norm()
+
+
+@torch.no_grad()
+def test_the_roofline_counts_the_same_flops_by_sample(monkeypatch):
+    stock, patched, inputs = joint_attention("cpu", monkeypatch)
+    ours, theirs = (
+        sum(row.flops for row in wb.traffic.profile(layer, *inputs).rows if "mm" in row.name)
+        for layer in (patched, stock)
+    )
+    assert ours == pytest.approx(theirs, rel=0.01)
+    assert ours >= 2 * 4 * 3 * 47 * 64 * 64
 
 
 def test_rope_matrices_are_made_once_and_follow_their_tables():

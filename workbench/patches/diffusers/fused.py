@@ -18,8 +18,12 @@ from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 from jit_kernels import adaln, add_adaln, gated_add, rms_adaln, rms_rope
 from jit_kernels.internal import func_transforms_active, rms_rope_into
 from workbench._util.torch_private import is_graph_tracing, version_of
+from workbench.measure.tensors import autocast_dtype_on
+from workbench.patches.fallback import is_plain_linear, is_watched
 
 RMS_NORM_CODE = "diffusers.models.normalization:RMSNorm.forward"
+_MIN_ELEMENTS_PER_MATMUL = 2**22
+"""A sample of fewer does not fill a large card, so its batch stays one matrix product."""
 
 
 def register_blocks(*blocks: type[nn.Module]) -> None:
@@ -33,6 +37,14 @@ def is_plain_inference(*tensors: Tensor) -> bool:
     """Whether ops on these need neither derivatives nor to be traced by torch.compile."""
     trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     return not (trains or torch.compiler.is_compiling() or func_transforms_active())
+
+
+def is_addmm(layer: Any, x: Tensor) -> bool:
+    """Whether `addmm` can stand in for `layer(x)`: inference in one dtype, by a Linear with a bias and no hook."""
+    if not is_plain_linear(layer) or layer.bias is None or not is_plain_inference(x, layer.weight, layer.bias):
+        return False
+    dtypes = {x.dtype, autocast_dtype_on(x.device.type) or x.dtype, layer.weight.dtype, layer.bias.dtype}
+    return len(dtypes) == 1 and not is_watched(layer)
 
 
 def modulated_norm(norm: nn.LayerNorm, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -107,7 +119,7 @@ def once_for_all_blocks(convert: Callable[..., Tensor]) -> Callable[..., Tensor]
         is_trackable = is_plain_inference(*tables) and not any(table.is_inference() for table in tables)
         if not is_trackable or is_graph_tracing() or (tables[0].is_cuda and torch.cuda.is_current_stream_capturing()):
             return convert(*tables)
-        state = [(WeakIdRef(table), version_of(table)) for table in tables], torch.is_inference_mode_enabled()
+        state = [(WeakIdRef(each), version_of(each), each.device) for each in tables], torch.is_inference_mode_enabled()
         if tables[0] not in kept or kept[tables[0]][0] != state:
             kept[tables[0]] = state, convert(*tables)
         result: Tensor = kept[tables[0]][1]
@@ -128,6 +140,11 @@ def matrices_of_complex(freqs: Tensor) -> Tensor:
     return rope_matrices(cos, sin, sin, cos)
 
 
+@once_for_all_blocks
+def _no_rotation(norm_weight: Tensor) -> Tensor:
+    return torch.eye(2, device=norm_weight.device).repeat(1, 1, 1, len(norm_weight) // 2, 1, 1)
+
+
 class Stream(NamedTuple):
     """The projections of the image's or the text's tokens, as (B, N, H, D), and what is yet to be done to q and k."""
 
@@ -143,8 +160,7 @@ class Stream(NamedTuple):
     def of(cls, attention: Any, norms: tuple[str, str], qkv: Sequence[Tensor], matrices: Tensor | None) -> "Stream":
         q_norm, k_norm = getattr(attention, norms[0]), getattr(attention, norms[1])
         q, k, v = (part.unflatten(-1, (-1, q_norm.weight.shape[0])) for part in qkv)
-        if matrices is None:  # no rotation
-            matrices = torch.eye(2, device=q.device).repeat(1, 1, 1, q.shape[-1] // 2, 1, 1)
+        matrices = _no_rotation(q_norm.weight) if matrices is None else matrices
         return cls(q, k, v, matrices.to(q.device), q_norm.weight, k_norm.weight, q_norm.eps)
 
     def operands(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -155,16 +171,16 @@ class Stream(NamedTuple):
         return [*rms_rope(*self.operands(), self.eps), self.v]
 
 
-def joint_heads(first: Stream, second: Stream) -> list[Tensor]:
-    """The heads of two streams, one after the other. For inference, q and k are written straight to their places."""
+def joint_q_and_k(first: Stream, second: Stream) -> list[Tensor]:
+    """Those of two streams, one after the other. For inference, they are written straight to their places."""
     differ = first.q.dtype != second.q.dtype or first.q.shape[0] != second.q.shape[0]
     if differ or not is_plain_inference(*first.operands(), *second.operands()):
-        return [torch.cat(pair, 1) for pair in zip(first.heads(), second.heads(), strict=True)]
+        return [torch.cat(pair, 1) for pair in zip(first.heads()[:2], second.heads()[:2], strict=True)]
     split = first.q.shape[1]
     q, k = (x.new_empty(x.shape[0], split + second.q.shape[1], *x.shape[2:]) for x in (first.q, first.k))
     rms_rope_into((q[:, :split], k[:, :split]), first.operands(), first.eps)
     rms_rope_into((q[:, split:], k[:, split:]), second.operands(), second.eps)
-    return [q, k, torch.cat([first.v, second.v], 1)]
+    return [q, k]
 
 
 def attend(attention: Any, qkv: Sequence[Tensor], mask: Tensor | None, *, is_cross: bool = False) -> Tensor:
@@ -176,21 +192,47 @@ def attend(attention: Any, qkv: Sequence[Tensor], mask: Tensor | None, *, is_cro
 
 
 def project_out(attention: Any, attended: Tensor) -> Tensor:
-    for layer in attention.to_out:
-        attended = layer(attended)
-    return attended
+    """`attended` may be some of each sample's tokens."""
+    linear, *rest = attention.to_out
+    if not attended.is_contiguous() and _runs_by_sample(linear, attended):
+        x = _project_into(attended.new_empty(*attended.shape[:2], len(linear.weight)), linear, attended)
+    else:
+        x = linear(packed(attended))
+    for layer in rest:
+        x = layer(x)
+    return x
 
 
-def split_tokens(x: Tensor, count: int) -> list[Tensor]:
-    """The first `count` tokens and the rest. They are contiguous, or a Linear layer would add its bias separately."""
-    parts = x.split([count, x.shape[1] - count], 1)
-    if is_plain_inference(x) and len(x) > 1 and x.is_contiguous():
-        return [torch.stack(part.unbind()) for part in parts]  # twice as fast as torch's strided copy
-    return [part.contiguous() for part in parts]
+def project_before(layer: Any, x: Tensor, rest: Tensor) -> Tensor:
+    """`cat([layer(x), rest], 1)`. For inference, the layer's result is written straight to its place."""
+    if not (_runs_by_sample(layer, x) and is_plain_inference(rest) and (len(x), x.dtype) == (len(rest), rest.dtype)):
+        return torch.cat([layer(x), rest], 1)
+    joint = x.new_empty(len(x), x.shape[1] + rest.shape[1], len(layer.weight))
+    _project_into(joint[:, : x.shape[1]], layer, x)
+    joint[:, x.shape[1] :] = rest
+    return joint
+
+
+def _runs_by_sample(layer: Any, x: Tensor) -> bool:
+    return is_addmm(layer, x) and x.shape[1:].numel() >= _MIN_ELEMENTS_PER_MATMUL
+
+
+def _project_into(out: Tensor, layer: nn.Linear, x: Tensor) -> Tensor:
+    """A slice of a batch's tokens is a matrix only sample by sample."""
+    for sample, sample_out in zip(x, out, strict=True):
+        torch.addmm(layer.bias, sample, layer.weight.T, out=sample_out)
+    return out
+
+
+def packed(x: Tensor) -> Tensor:
+    """Contiguous, or a Linear layer would add its bias separately."""
+    if not x.is_contiguous() and is_plain_inference(x) and x[0].is_contiguous():
+        return torch.stack(x.unbind())  # twice as fast as torch's strided copy
+    return x.contiguous()
 
 
 def attend_jointly(attention: Any, text: Stream, image: Stream, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """Attention over the text and image tokens together. Returns the image's output, then the text's."""
-    attended = attend(attention, joint_heads(text, image), mask)
-    text_out, image_out = split_tokens(attended, text.q.shape[1])
-    return project_out(attention, image_out), attention.to_add_out(text_out)
+    attended = attend(attention, [*joint_q_and_k(text, image), torch.cat([text.v, image.v], 1)], mask)
+    text_out, image_out = attended.split([text.q.shape[1], image.q.shape[1]], 1)
+    return project_out(attention, image_out), attention.to_add_out(packed(text_out))

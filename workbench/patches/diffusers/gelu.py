@@ -5,9 +5,7 @@ from diffusers.models import activations
 from torch import Tensor
 
 from workbench._util.torch_private import addmm_gelu_tanh
-from workbench.measure.tensors import autocast_dtype_on
-from workbench.patches.diffusers.fused import is_plain_inference
-from workbench.patches.fallback import has_global_hook, has_hook, is_plain_linear
+from workbench.patches.diffusers.fused import is_addmm
 from workbench.patches.swap import Swap
 
 _BLOCKS = ("FluxTransformerBlock", "QwenImageTransformerBlock", "JointTransformerBlock", "WanTransformerBlock")
@@ -18,17 +16,14 @@ class GELU(activations.GELU):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         x, layer = hidden_states, self.proj
-        is_usual = self.approximate == "tanh" and is_plain_linear(layer) and layer.bias is not None
-        if not is_usual or has_hook(layer) or has_global_hook() or not _has_epilogue(x, layer.weight, layer.bias):
+        if not (self.approximate == "tanh" and is_addmm(layer, x) and _has_epilogue(x)):
             return super().forward(x)
         return addmm_gelu_tanh(layer.bias, x.reshape(-1, x.shape[-1]), layer.weight.T).view(*x.shape[:-1], -1)
 
 
-def _has_epilogue(x: Tensor, *weights: Tensor) -> bool:
+def _has_epilogue(x: Tensor) -> bool:
     """Its tanh is approximate, which only bf16 hides."""
-    if not is_plain_inference(x, *weights) or not (x.is_cuda or x.is_meta) or not x.numel():
-        return False
-    return {autocast_dtype_on(x.device.type) or x.dtype, x.dtype, *(each.dtype for each in weights)} == {torch.bfloat16}
+    return (x.is_cuda or x.is_meta) and x.dtype == torch.bfloat16 and x.numel() > 0
 
 
 SWAPS = (

@@ -40,13 +40,21 @@ class Attention(attention_processor.Attention):
         call = obstacles.streams(self, text) or obstacles.extra_arguments(list(cross_attention_kwargs))
         if falls_back(self, _attention_obstacle(self) or call):
             return super().forward(image, text, attention_mask, **cross_attention_kwargs)
-        first = fused.Stream.of(self, QK_NORMS, [layer(image) for layer in (self.to_q, self.to_k, self.to_v)], None)
         if text is None:
-            return fused.project_out(self, _attend(first.heads()))
-        text_qkv = [layer(text) for layer in (self.add_q_proj, self.add_k_proj, self.add_v_proj)]
-        attended = _attend(fused.joint_heads(first, fused.Stream.of(self, TEXT_QK_NORMS, text_qkv, first.matrices)))
-        image, text = fused.split_tokens(attended, image.shape[1])
-        return fused.project_out(self, image), text if self.context_pre_only else self.to_add_out(text)
+            qkv = [layer(image) for layer in (self.to_q, self.to_k, self.to_v)]
+            return fused.project_out(self, _attend(fused.Stream.of(self, QK_NORMS, qkv, None).heads()))
+        image, text = _attend(_joint_heads(self, image, text)).split([image.shape[1], text.shape[1]], 1)
+        return fused.project_out(self, image), text if self.context_pre_only else self.to_add_out(fused.packed(text))
+
+
+def _joint_heads(attention: Any, image: Tensor, text: Tensor) -> list[Tensor]:
+    v = fused.project_before(attention.to_v, image, attention.add_v_proj(text))
+    image_v, text_v = v.split([image.shape[1], text.shape[1]], 1)
+    image_qkv = attention.to_q(image), attention.to_k(image), image_v
+    text_qkv = attention.add_q_proj(text), attention.add_k_proj(text), text_v
+    first = fused.Stream.of(attention, QK_NORMS, image_qkv, None)
+    q, k = fused.joint_q_and_k(first, fused.Stream.of(attention, TEXT_QK_NORMS, text_qkv, first.matrices))
+    return [q, k, v.view_as(k)]
 
 
 def _attend(qkv: Sequence[Tensor]) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeGuard
 from torch import Tensor, nn
 
 from workbench._util.torch_private import is_compiled_in_place
-from workbench.patches.fallback import has_global_hook, has_hook, warn_once
+from workbench.patches.fallback import is_watched, warn_once
 from workbench.patches.fused_swin.obstacles import Check, layers_obstacle
 from workbench.patches.fused_swin.stream import Stream
 from workbench.patches.swap import Obstacle, is_fused
@@ -41,8 +41,7 @@ def can_chain(module: nn.Module) -> TypeGuard[Fused]:
     """Whether `run_fused` can stand in for a call. FSDP, for one, derives a class whose calls must happen."""
     if not isinstance(module, Fused) or not is_fused(type(module)):
         return False
-    watched = has_hook(module) or has_global_hook() or is_compiled_in_place(module)
-    return not watched and module.fusion_obstacle() is None
+    return not (is_watched(module) or is_compiled_in_place(module)) and module.fusion_obstacle() is None
 
 
 def run_chain(modules: Iterable[nn.Module], stream: Stream) -> Stream:

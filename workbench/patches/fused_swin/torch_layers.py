@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from workbench.patches.fallback import has_global_hook, has_hook
+from workbench.patches.fallback import is_watched
 from workbench.patches.fused_swin.chain import Fused, run_chain
 from workbench.patches.fused_swin.stream import Stream, autocast_dtype, norm_dtype
 from workbench.patches.swap import Obstacle, Swap
@@ -49,7 +49,7 @@ class _PatchProjection(_TorchLayer):
         if dtype := autocast_dtype(x):
             patches = patches.to(dtype, memory_format=torch.contiguous_format)  # one copy, where there would be two
         x = functional.linear(patches.flatten(1 + len(patch)), self.weight.flatten(1), self.bias).movedim(-1, 1)
-        return Stream(x.contiguous() if has_hook(self) or has_global_hook() else x)  # a hook may call `view`
+        return Stream(x.contiguous() if is_watched(self) else x)  # a hook may call `view`
 
 
 class Conv2d(_PatchProjection, nn.Conv2d):
