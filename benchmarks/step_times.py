@@ -1,7 +1,6 @@
 """The planner's step times against an H100's: recorded ones of stock models, and on that card, patched ones now.
 
-The three shares in workbench/memory/fitting/op_times.py are fitted to the first six recorded steps. It exits with 1
-if an error is over 15%.
+It exits with 1 if an error is over 15%. docs/benchmarks.md says which steps the planner's shares were fitted to.
 """
 
 import gc
@@ -31,6 +30,8 @@ NOT_RECORDED = [("qwen-image", 1328, 1328, 1), ("sdxl", 1024, 1024, 1), ("ltx", 
 
 if __name__ == "__main__":
     card = card_named(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
+    if torch.cuda.is_available() and not card:
+        sys.exit(f"data/cards.json has no roofs for {torch.cuda.get_device_name()}.")
     rows, errors = [], []
     for case in [*RECORDED_MS, *(NOT_RECORDED if card else [])]:
         planner = PipelinePlanner(case[0])

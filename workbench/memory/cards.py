@@ -20,7 +20,7 @@ def card_named(text: str) -> str | None:
     if text.strip().lower() in cards():
         return text.strip().lower()
     wanted = _essentials(text)
-    exact = [key for key in cards() if wanted == _essentials(key)]
+    exact = [key for key, card in cards().items() if wanted == _essentials(key) or text == card["device"]]
     others = [
         key for key, card in cards().items() if wanted in _aliases(key, card) or re.fullmatch(card["matches"], text)
     ]

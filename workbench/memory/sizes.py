@@ -33,10 +33,10 @@ def parse_size(given: object, name: str = "budget") -> int:
     raise InputError(f'{name} is {given!r:.60}; give a number of bytes, or a size such as "512MiB" or "1.5 GB".')
 
 
-def parse_card(given: object) -> int:
+def parse_card(given: object, name: str = "card") -> int:
     """Parses a card's VRAM. It refuses less than a MiB, since a bare "8" is surely not meant as bytes."""
-    if (size := parse_size(given, "card")) < 2**20:
-        raise InputError(f'card is {given!r}, which is under a MiB. Give its unit, as in "8GiB".')
+    if (size := parse_size(given, name)) < 2**20:
+        raise InputError(f'{name} is {given!r}, which is under a MiB. Give its unit, as in "8GiB".')
     return size
 
 

@@ -224,6 +224,7 @@ def test_a_damaged_folder_gets_one_message(folder, damage, words, monkeypatch):
         (["--model", "flx"], "one of flux, flux2"),
         (["--card", "4075"], "under a MiB"),
         (["--card", "rtx4075"], "or one of"),
+        (["--budget", "20"], "budget is '20', which is under a MiB"),
         (["--size", "0"], "from 1 to 8192"),
         (["--frames", "9"], "frames"),
         (["--weights", "int3"], "bf16, fp8, 4bit"),
@@ -242,6 +243,7 @@ def test_a_bad_option_gets_one_message(folder, options, words):
         ("RTX 4060 Ti 16GB", "rtx4060ti-16gb"),
         ("RTX 4060 Ti", None),  # two cards have this name
         ("Radeon RX 7900 XTX", "rx7900xtx"),
+        ("NVIDIA H100 80GB HBM3", "h100"),  # the data sheet's row matches it too
         ("12GiB", None),
     ],
 )
@@ -249,8 +251,9 @@ def test_cards_are_found_as_people_name_them(typed, key):
     assert card_named(typed) == key
 
 
-def test_every_card_says_where_its_figures_are_from():
+def test_every_card_is_found_by_its_full_name_and_says_where_its_figures_are_from():
     assert vram_of("rtx3060") == 12 * GIB
+    assert [card_named(card["device"]) for card in cards().values()] == list(cards())
     assert all(card["source"].startswith(("published", "recorded")) for card in cards().values())
 
 

@@ -23,7 +23,7 @@ from workbench.memory.planning import quantised
 from workbench.memory.planning.configs import load_pipeline
 from workbench.memory.planning.result import PipelinePlan, Stage
 from workbench.memory.planning.steps import DENOISERS, Arguments, Latents, prompt_arguments
-from workbench.memory.sizes import Size, format_size, parse_pixels, parse_size
+from workbench.memory.sizes import Size, format_size, parse_card, parse_pixels
 from workbench.patches import patch
 from workbench.traffic.roofs import Roofs, roofs_of_card
 from workbench.vae.advice import modelled_job
@@ -57,7 +57,7 @@ class Card:
 
 def card_for(card: Size, windows_budget: Size | None = None) -> Card:
     vram, key = vram_of(card), card_named(str(card))
-    allowed = vram if windows_budget is None else min(vram, parse_size(windows_budget))
+    allowed = vram if windows_budget is None else min(vram, parse_card(windows_budget, "budget"))
     budget = max(0, allowed - _CONTEXT_BYTES - HEADROOM) >> 20 << 20
     windows = allowed if allowed < vram else 0
     if key is None:
