@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from click.testing import CliRunner
+from PIL import Image
 from tokenizers import Tokenizer, models
 
 import jit_kernels as jk
@@ -151,13 +152,21 @@ def edit(path, **changes):
 
 
 @pytest.mark.parametrize("weights", ["bf16", "fp8"])
-def test_the_printed_python_runs_with_the_weights_that_were_planned(saved, weights, monkeypatch):
+def test_the_printed_python_runs_with_the_weights_that_were_planned(saved, weights, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     found = PipelinePlanner(str(saved), weights, weights).plan(card_for("8GiB"), 32, 32, search=False)
     exec(found.python.replace("height=32", "height=32, num_inference_steps=1, max_sequence_length=8"), names := {})
-    assert names["result"].images[0].size == (32, 32)
+    assert Image.open("image.png").size == (32, 32)
     assert {stage.name: stage.weight_bytes for stage in found.stages} == {
         stage.name: weight_bytes(getattr(names["pipe"], stage.name)) for stage in found.stages
     }
+
+
+@pytest.mark.parametrize(("name", "fps"), [("wan", 16), ("wan-2.2", 24)])  # as their model cards say
+def test_the_printed_python_saves_a_video_and_asks_for_the_encoder_first(name, fps):
+    lines = PipelinePlanner(name)._python(card_for("12GiB"), 832, 480, 81).splitlines()
+    assert lines[1].startswith("import imageio, imageio_ffmpeg")
+    assert lines[-1] == f'diffusers.utils.export_to_video(result.frames[0], "video.mp4", fps={fps})'
 
 
 @pytest.mark.slow

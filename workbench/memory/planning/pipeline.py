@@ -219,12 +219,18 @@ class PipelinePlanner:
 
     def _python(self, card: Card, width: int, height: int, frames: int) -> str:
         clip = f", num_frames={frames}" * (frames > 1 or bool(self._kind and self._kind.frames > 1))
+        imports, save = ["import diffusers, torch, workbench as wb"], 'result.images[0].save("image.png")'
+        if clip:
+            fps = self._kind.frame_rate(self.models[self.denoisers[0]].config) if self._kind else 24
+            save = f'diffusers.utils.export_to_video(result.frames[0], "video.mp4", fps={fps})'
+            imports.append("import imageio, imageio_ffmpeg  # saving needs both, and should not fail after the run")
         lines = [
-            "import diffusers, torch, workbench as wb",
+            *imports,
             *quantised.loading_code(self._source.location, self._formats, self.denoisers),
             "wb.patch(pipe)",
             f'wb.memory.fit(pipe, budget="{card.budget >> 20}MiB")',
             f'result = pipe(prompt="A lighthouse at dawn", width={width}, height={height}{clip})',
+            save,
         ]
         return "\n".join(lines)
 
@@ -233,6 +239,8 @@ class PipelinePlanner:
         yield f"The budget is {format_size(card.budget)}: {of_what}1 GiB is left to the driver and to libraries."
         if not card.windows_budget:
             yield "On Windows, or if the card drives a display, a process gets less: give that as --budget."
+        if self._has_known_vae():
+            yield "The VAE is in bf16. Its budget is for tensors; its working memory also has room for fragmentation."
         if card.roofs and self._kind:
             yield (
                 f"Times are predicted for one call, from {card.roofs.flops['bf16'] / 1e12:.0f} TFLOP/s in bf16 "

@@ -31,6 +31,8 @@ class Denoiser:
     patch: int = 2
     """The latents' sides are multiples of this."""
     guidance: str = "Classifier-free guidance takes two such calls a step."
+    frame_rate: Callable[[Any], int] = lambda _: 24
+    """Of a video, from the model's config."""
 
 
 def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -73,10 +75,14 @@ def _sd3(config: Any, size: Latents, tokens: int) -> Arguments:
     return _step(latents, tokens, config.joint_attention_dim, pooled_projections=pooled)
 
 
+def _is_wan_5b(config: Any) -> bool:
+    return bool(config.in_channels == 48)
+
+
 def _wan(config: Any, size: Latents, tokens: int) -> Arguments:
     image = {"encoder_hidden_states_image": _random(1, 257, config.image_dim)} if config.image_dim else {}
     arguments = _step(_random(1, config.in_channels, *size), tokens, config.text_dim, **image)
-    if config.in_channels == 48:  # Wan 2.2's 5B model has a timestep for each token
+    if _is_wan_5b(config):  # it has a timestep for each token
         arguments["timestep"] = _random(1, size.frames * size.patches)
     return arguments
 
@@ -97,14 +103,14 @@ def _unet(config: Any, size: Latents, tokens: int) -> Arguments:
 
 _IN_BATCH = "Its batch of two includes classifier-free guidance."
 DENOISERS = {
-    "FluxTransformer2DModel": Denoiser(_flux),
-    "Flux2Transformer2DModel": Denoiser(_flux),
+    "FluxTransformer2DModel": Denoiser(_flux, guidance="A step is one call, unless you set true_cfg_scale."),
+    "Flux2Transformer2DModel": Denoiser(_flux, guidance="A step is one call if guidance is distilled, else two."),
     "QwenImageTransformer2DModel": Denoiser(_qwen),
     "ZImageTransformer2DModel": Denoiser(_z_image, 128, guidance="Classifier-free guidance would double its batch."),
     "Krea2Transformer2DModel": Denoiser(_krea2),
     "SD3Transformer2DModel": Denoiser(_sd3, 333, guidance=_IN_BATCH),
     "UNet2DConditionModel": Denoiser(_unet, 77, patch=1, guidance=_IN_BATCH),
-    "WanTransformer3DModel": Denoiser(_wan, frames=81),
+    "WanTransformer3DModel": Denoiser(_wan, frames=81, frame_rate=lambda config: 24 if _is_wan_5b(config) else 16),
     "LTXVideoTransformer3DModel": Denoiser(_ltx, 128, frames=161, patch=1, guidance=_IN_BATCH),
 }
 
