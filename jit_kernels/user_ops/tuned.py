@@ -42,9 +42,9 @@ class Dispatcher:
         raise NotImplementedError
 
     def _range_of(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> str:
-        """It is the same whether an input comes by position or by name."""
+        """It is the same whether an input comes by position, by name or as its default."""
         with suppress(AttributeError, TypeError):  # no signature; or a mistake, which the call itself will name
-            bound = self.__signature__.bind(*args, **keywords)
+            (bound := self.__signature__.bind(*args, **keywords)).apply_defaults()
             args, keywords = bound.args, bound.kwargs
         return size_range(args, keywords)
 
@@ -105,7 +105,10 @@ class Pretuned(Dispatcher):
 
         is_allowed = allowed_for(self.fn, self.constraints, args, keywords)
         if not (allowed := [winner for winner in self.winners if is_allowed(winner.choice)]):
-            raise ValueError(f"{self.__name__} was tuned for no choice that meets its constraints for ({inputs}).")
+            raise ValueError(
+                f"{self.__name__} was tuned for no choice that meets its constraints for ({inputs}). Its author can "
+                "call the op on such inputs, and export it again."
+            )
         return min(allowed, key=distance).choice
 
 

@@ -112,6 +112,8 @@ class Autotuned(tuned.Dispatcher, TableDisplay):
     def choose(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuned.Choice:
         """Returns a choice that has passed the check on these inputs."""
         values = (*args, *keywords.values())
+        if any(tensor.is_meta for tensor in tensor_leaves(values)):
+            raise InputError(f"{self.__name__} cannot be tuned on meta tensors. An op from wb.define_op takes them.")
         device, news = device_of(values), Entry(card=tuned.card_of(values), inputs=self._range_of(args, keywords))
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise InputError(f"{self.__name__} cannot be tuned while a CUDA graph is captured. Call it once before.")

@@ -45,6 +45,22 @@ def reference(x, by=2.0):
     return by * x
 
 
+def test_a_default_shares_its_winner_whether_it_is_passed_or_not(card):
+    def flagged(x, causal=False, passes=1, pack=1):
+        return double(x, passes, pack)
+
+    fn = wb.autotune(flagged, lambda x, causal=False: 2 * x, GRID)
+    fn(torch.ones(4)), fn(torch.ones(4), causal=False), fn(torch.ones(4), False)
+    assert len(fn.winners) == 1
+    fn(torch.ones(4), causal=True)
+    assert len(fn.winners) == 2
+
+
+def test_meta_tensors_are_refused_by_name():
+    with pytest.raises(InputError, match=r"meta tensors. An op from wb.define_op"):
+        wb.autotune(double, reference, GRID)(torch.ones(4, device="meta"))
+
+
 def test_with_no_gpu_it_takes_the_first_right_choice_and_keeps_nothing(folder):
     fn = wb.autotune(double, reference, GRID)
     assert [fn(torch.ones(n), by=3.0).tolist() for n in (4, 5)] == [[3] * 4, [3] * 5]
