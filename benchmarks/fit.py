@@ -98,6 +98,7 @@ def whole_pipeline() -> None:
         times.append(time.perf_counter() - start)
     print(f"{fitted}\n28 steps at 1024², capped at 8 GiB: {times[1]:.1f} s, and {times[0] - times[1]:.1f} s of set-up.")
     print(f"{torch.cuda.max_memory_reserved() / GIB:.2f} GiB reserved")
+    torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 CASES = {

@@ -4,12 +4,14 @@ import copy
 import functools
 import re
 import threading
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import accelerate
 import pytest
 import torch
 import transformers
+from diffusers.models.attention_dispatch import attention_backend
 from peft import LoraConfig
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -469,3 +471,31 @@ def test_it_plans_again_when_a_hook_no_longer_keeps_a_patched_module_from_fusing
     hooked = len(dry_runs)
     tiny_models.run(model, inputs)
     assert len(dry_runs) > hooked
+
+
+@pytest.mark.parametrize("how", ["on the model", "for a while", "in torch"])
+def test_the_budget_holds_after_attention_is_set_to_a_hungrier_back_end(fit, how):
+    model, inputs = tiny_models.example("flux")
+    inputs |= {"hidden_states": torch.randn(2, 1024, 4), "img_ids": torch.rand(1024, 3)}
+    fit(model, 12 * MIB)
+    tiny_models.run(model, inputs)
+    with ExitStack() as stack:
+        if how == "on the model":
+            for block in (*model.transformer_blocks, *model.single_transformer_blocks):
+                block.attn.set_attention_backend("_native_math")
+        else:
+            stack.enter_context(
+                sdpa_kernel(SDPBackend.MATH) if how == "in torch" else attention_backend("_native_math")
+            )
+        with pytest.warns(jk.FallbackWarning, match="chunks"):
+            tiny_models.run(model, inputs)
+        assert wb.memory.profile(tiny_models.run, model, inputs).allocated <= 12 * MIB
+
+
+def test_compiling_it_afterwards_runs_it_uncompiled_with_a_warning(fit):
+    expected = (model := Model())(tokens())
+    fit(model, MIB)
+    with pytest.warns(jk.FallbackWarning, match="runs uncompiled") as caught:
+        assert torch.equal(torch.compile(model, backend="eager")(tokens()), expected)
+    assert len(caught) == 1
+    assert streamed(model)

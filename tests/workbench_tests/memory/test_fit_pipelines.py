@@ -83,6 +83,25 @@ def test_a_pipeline_is_exact_and_its_models_together_stay_within_the_budget(monk
     assert torch.equal(paint(pipe), expected)
 
 
+def test_a_patched_vae_reaches_another_pipeline_if_it_is_passed_by_name():
+    wb.patch(pipe := flux())
+    assert diffusers.FluxImg2ImgPipeline.from_pipe(pipe, vae=pipe.vae).vae is pipe.vae
+
+
+@torch.no_grad()
+def test_a_vae_is_planned_again_when_slicing_is_turned_off():
+    vae, latents = build("flux"), torch.randn(8, 4, 32, 32)
+    vae.enable_slicing()
+    fitted = wb.memory.fit(vae, GIB, device="cpu")
+    (member,), peaks = fitted._members.values(), []
+    for _ in range(2):
+        vae.decode(latents)
+        peaks.append(member.plan.workload.allocated)
+        vae.disable_slicing()
+    fitted.undo()
+    assert peaks[1] > 3 * peaks[0]
+
+
 def test_a_fitted_pipeline_saves_whole(tmp_path):
     expected, fitted = paint(pipe := flux()), wb.memory.fit(pipe, 7 * MIB, device="cpu")
     paint(pipe), pipe.save_pretrained(tmp_path), fitted.undo()

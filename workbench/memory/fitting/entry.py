@@ -7,8 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from workbench._util.torch_private import disable_dynamo
 from workbench.errors import InputError
 from workbench.memory.fitting.planner import Call
+from workbench.patches.fallback import warn_once
 
 _METHODS = ("forward", "encode", "decode", "get_text_features", "get_image_features")
 
@@ -23,6 +25,12 @@ class Entry:
         vars(module)[method] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._run and torch.compiler.is_compiling():
+            warn_once("A fitted model runs uncompiled", "its weights are swapped as it runs", "Use wb.patch instead.")
+        return self._call(args, kwargs)
+
+    @disable_dynamo
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The class is looked up at each call, since wb.patch may have changed it.
         function = self._override or getattr(type(self._module), self._method).__get__(self._module)
         return self._run(Call(self._method, function, args, kwargs)) if self._run else function(*args, **kwargs)

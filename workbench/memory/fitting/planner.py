@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -30,6 +31,10 @@ from workbench.vae.planning import BudgetTooSmall
 
 _MAX_PLANS, _MAX_DEPTH = 16, 6
 _SIZING_FLOAT = re.compile(r"(?<!guidance_)(?<!conditioning_)scale|factor|ratio")
+_MEMORY_SETTINGS = (
+    *("use_slicing", "use_tiling", "use_framewise_decoding", "use_framewise_encoding", "_chunk_size"),
+    *("tile_sample_min_size", "tile_sample_min_height", "tile_sample_min_width"),
+)
 SPREAD_BY = "h100"
 """The card whose roofs say how long each layer takes. Only the ratios of those times matter."""
 
@@ -49,12 +54,13 @@ class Planner:
         self._warned: set[str] = set()
 
     def has_changed(self) -> bool:
-        """Whether the model has other modules, classes or weights than when last asked. Plans then lapse."""
-        before, self._structure = self._structure, []
+        """Whether the model has other modules, classes, weights or settings than when last asked. Plans then lapse."""
+        before, self._structure = self._structure, [has_global_hook()]
         for module in self._model.modules():
             self._structure += [module, type(module), *((id(w), w.dtype, w.shape) for w in own_parameters(module))]
+            self._structure += _memory_settings(module)
             if is_patched(type(module)):  # a hook on one of its layers changes which code it runs
-                self._structure += [has_global_hook(), *map(has_hook, module.children())]
+                self._structure += map(has_hook, module.children())
         if before != self._structure:
             self._plans.clear()
         return before != self._structure
@@ -63,7 +69,7 @@ class Planner:
         """Raises an `InputError` if the call cannot run in `budget` bytes, its inputs included."""
         leaves = list(_leaves(_shaping_arguments(call)))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        modes = autocast_dtype_on(self._device.type), torch.backends.cuda.flash_sdp_enabled(), self._model.training
+        modes = autocast_dtype_on(self._device.type), _attention_backends(), self._model.training
         kind = call.method, call.function.__qualname__, budget, modes, *(getattr(x, "dtype", x) for x in leaves)
         key = kind, tuple(tensor.shape for tensor in tensors)
         held = _held_bytes(tensors)
@@ -161,6 +167,20 @@ class Planner:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def _memory_settings(module: nn.Module) -> list[Any]:
+    """What diffusers and transformers let a user set on a module, to trade speed for memory."""
+    processor, config = map(vars(module).get, ("processor", "config"))
+    attention = type(processor), getattr(processor, "_attention_backend", None)
+    return [*attention, getattr(config, "_attn_implementation", None), *map(vars(module).get, _MEMORY_SETTINGS)]
+
+
+def _attention_backends() -> Hashable:
+    """What torch's `sdpa_kernel` and diffusers' `attention_backend` allow just now."""
+    cuda, dispatch = torch.backends.cuda, sys.modules.get("diffusers.models.attention_dispatch")
+    chosen = dispatch and dispatch._AttentionBackendRegistry.get_active_backend()[0]
+    return chosen, cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
 
 
 def _held_bytes(leaves: Iterable[Any]) -> int:

@@ -4,6 +4,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 import workbench as wb
 from workbench._util.torch_private import pytree
+from workbench.errors import InputError
 from workbench.measure.machine import device_name
 from workbench.memory.planning.pipeline import PipelinePlanner, card_for
 from workbench.memory.sizes import Size, parse_size
@@ -43,15 +45,18 @@ def predicted_steps(model: str, side: int, card: str, budgets: Sequence[Size]) -
 
 
 def measured_steps(model: str, side: int, budgets: Sequence[Size]) -> list[StepTime]:
-    """With random weights. Empty with no CUDA device or too little host memory; budgets past the card are left out."""
+    """With random weights. Empty with no CUDA device or too little host RAM; budgets that cannot run are left out."""
     planner = planner_of(model)
     meta_model = planner.models[name := planner.denoisers[0]]
     if not torch.cuda.is_available() or 1.2 * weight_bytes(meta_model) > psutil.virtual_memory().available:
         return []
     denoiser = with_random_weights(meta_model)
     call = partial(denoiser, **random_inputs(planner.arguments(name, *planner.checked_size(side, side, None))))
-    free = wb.memory.capacity().free - 2**29
-    return [fitted_step(denoiser, call, budget)[0] for budget in map(parse_size, budgets) if budget <= free]
+    free, steps = wb.memory.capacity().free - 2**29, []
+    for budget in (size for size in map(parse_size, budgets) if size <= free):
+        with suppress(InputError):  # too small for this model
+            steps.append(fitted_step(denoiser, call, budget)[0])
+    return steps
 
 
 def fitted_step(model: Any, call: Callable[[], Any], budget: int, runs: int = 5) -> tuple[StepTime, Any]:
