@@ -9,6 +9,8 @@ from workbench.views.benchmarks import Panels
 from workbench.views.canvas import PEERS, SERIES, TEXT_COLOUR, WARNING, picture
 from workbench.views.caveats import caveat, caveat_notes
 
+_LABEL_BOX = {"facecolor": "white", "linewidth": 0, "pad": 1}  # which hides the ceiling's line behind a label
+
 
 @picture
 def predicted_and_measured(predicted: Mapping[str, float], panels: Panels) -> Figure:
@@ -28,7 +30,7 @@ def predicted_and_measured(predicted: Mapping[str, float], panels: Panels) -> Fi
     for index, ((label, bars), colour) in enumerate(zip(series.items(), (PEERS[0], *SERIES), strict=False)):
         places = [names.index(name) - 0.4 + (index + 0.5) * height for name in bars]
         drawn = axes.barh(places, [100 * share for share, _ in bars.values()], height, color=colour, label=label)
-        axes.bar_label(drawn, [text for _, text in bars.values()], padding=3)
+        axes.bar_label(drawn, [text for _, text in bars.values()], padding=3, bbox=_LABEL_BOX)
     axes.axvline(100, color=TEXT_COLOUR, linewidth=1, zorder=1)
     axes.set_yticks(range(len(names)), names)
     axes.set(ylim=(len(names) - 0.5, -0.5), xlim=(0, 1.2 * axes.dataLim.x1))

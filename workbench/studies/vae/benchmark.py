@@ -216,6 +216,9 @@ def _time_decodes(
     samples, order, rng = {key: list[float]() for key in first_calls}, list(first_calls), random.Random(0)
     is_slow = device.type == "cpu" or (expected.ndim == 5 and expected.shape[2] > 1)
 
+    def peak_of(call: Callable[[], object]) -> int:
+        return timer.peak_bytes(lambda: call)
+
     def sample(key: tuple[str, str | None]) -> None:
         samples[key].append(timer.sample([decodes[key]]).device)
 
@@ -224,14 +227,14 @@ def _time_decodes(
         rng.shuffle(order)
         for key in order:
             if device.type == "cuda":  # whose allocator keeps the peak anyway, so that it needs no run of its own
-                peaks[key] = timer.peak_bytes(partial(partial, sample, key))
+                peaks[key] = peak_of(partial(sample, key))
             else:
                 sample(key)
 
     timings = []
     for (method, budget), (decibels, backend) in first_calls.items():
         limit = None if budget is None else parse_size(budget)
-        peak = peaks.get((method, budget)) or timer.peak_bytes(partial(decodes.__getitem__, (method, budget)))
+        peak = peaks.get((method, budget)) or peak_of(decodes[method, budget])
         if limit is not None and peak > limit:
             raise CheckError(f"a decode took {peak} bytes, in a budget of {limit}.")
         timings.append(DecodeTiming(method, limit, Estimate.of(samples[method, budget]), peak, decibels, backend))
