@@ -1,6 +1,7 @@
 """With `fuse=True`, a Swin computes what the stock one does, in far fewer steps."""
 
 import re
+import weakref
 from functools import partial
 
 import pytest
@@ -9,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
+from workbench.patches.fused_swin.block import run_block
+from workbench.patches.fused_swin.stream import Stream
 
 from .tiny_swins import (
     BLOCKS,
@@ -201,3 +204,18 @@ def test_compiles_to_one_graph(kind, device, compile_fullgraph):
         got = logits(compile_fullgraph(fused.float(), record), x.float())
     torch.testing.assert_close(got.double(), logits(stock, x), rtol=1e-3, atol=1e-3)
     assert [code.count("jit_kernels.window_attention.default(") for code in graphs] == [BLOCKS]
+
+
+@torch.no_grad()
+def test_a_block_frees_its_input_before_its_branches_run():
+    held, stream_x = [], torch.randn(2, 8, 8, 16)
+    given = weakref.ref(stream_x)
+    streams = [Stream(stream_x, torch.randn(2, 8, 8, 16))]
+    del stream_x
+
+    def branch(x):
+        held.append(given() is not None)
+        return x
+
+    run_block(streams.pop(), [branch], [torch.nn.LayerNorm(16)], [None], post_norm=False)
+    assert held == [False]
