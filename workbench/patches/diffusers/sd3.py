@@ -44,7 +44,8 @@ class Attention(attention_processor.Attention):
             qkv = [layer(image) for layer in (self.to_q, self.to_k, self.to_v)]
             return fused.project_out(self, _attend(fused.Stream.of(self, QK_NORMS, qkv, None).heads()))
         image, text = _attend(_joint_heads(self, image, text)).split([image.shape[1], text.shape[1]], 1)
-        return fused.project_out(self, image), text if self.context_pre_only else self.to_add_out(fused.packed(text))
+        text = fused.packed(text)  # a view would keep the image's tokens alive
+        return fused.project_out(self, image), text if self.context_pre_only else self.to_add_out(text)
 
 
 def _joint_heads(attention: Any, image: Tensor, text: Tensor) -> list[Tensor]:
