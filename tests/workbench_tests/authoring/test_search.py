@@ -1,5 +1,6 @@
 import itertools
 import math
+import runpy
 import statistics
 import threading
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import jit_kernels as jk
 import workbench as wb
 from jit_kernels._locks import SharedContext
 from jit_kernels.toolchain import launcher, parallel_builds
+from workbench import shipped
 from workbench.authoring import search
 from workbench.authoring.search_strategy import Strategy
 from workbench.errors import CheckError, InputError
@@ -75,6 +77,14 @@ def test_the_strategy_finds_a_valley_that_random_draws_would_miss():
         return min(times)
 
     assert statistics.median(map(best_of_60, range(5))) == 1  # one choice in 625
+
+
+@pytest.mark.slow
+def test_a_tenth_of_the_trials_come_within_5_percent_of_the_best_gemm_recorded_on_an_h100():
+    script = runpy.run_path(shipped.ROOT / "benchmarks" / "gemm_search.py")
+    rows = script["read"](shipped.DATA / "counters" / "gemm_h100.json")
+    found = [script["search"](rows, seed, batch=16) for seed in range(script["SEARCHES"])]
+    assert statistics.median(found) <= 1.05 * min(time for _, time in rows)
 
 
 @pytest.mark.slow
