@@ -207,15 +207,13 @@ def test_compiles_to_one_graph(kind, device, compile_fullgraph):
 
 
 @torch.no_grad()
-def test_a_block_frees_its_input_before_its_branches_run():
-    held, stream_x = [], torch.randn(2, 8, 8, 16)
-    given = weakref.ref(stream_x)
-    streams = [Stream(stream_x, torch.randn(2, 8, 8, 16))]
-    del stream_x
+def test_a_block_frees_attentions_result_before_the_mlp_runs():
+    results, held = [], []
 
     def branch(x):
-        held.append(given() is not None)
-        return x
+        held.append([result() is not None for result in results])
+        results.append(weakref.ref(result := 2 * x))
+        return result
 
-    run_block(streams.pop(), [branch], [torch.nn.LayerNorm(16)], [None], post_norm=False)
-    assert held == [False]
+    run_block(Stream(torch.randn(2, 8, 8, 16)), [branch] * 2, [torch.nn.LayerNorm(16)] * 2, [None] * 2, post_norm=False)
+    assert held == [[], [False]]
