@@ -13,7 +13,7 @@ import jit_kernels as jk
 from workbench.measure.bench import bench
 from workbench.measure.machine import default_device
 from workbench.measure.tensors import DTYPES, touched_bytes
-from workbench.measure.timings import Benchmark
+from workbench.measure.timings import MIN_ROUNDS, Benchmark
 from workbench.suites.peers import comfy_kitchen, peers
 
 ULPS = 16
@@ -85,12 +85,18 @@ class Case(ABC):
             ulps=self.ulps,
             mutates=range(self.streamed) if self.op.endswith("_") else (),
             backward=backward,
+            rounds=rounds_on(device),
             nbytes=self.nbytes(backward),
             title=self.title + ", backward" * backward,
         )
 
     def _randn(self, device: torch.device | str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, dtype=dtype or DTYPES[self.dtype], device=device)
+
+
+def rounds_on(device: torch.device) -> int:
+    """A CPU runs no kernel of ours, so its times only show that the suite works."""
+    return MIN_ROUNDS if device.type == "cpu" else 15
 
 
 def measure_all(cases: Sequence[Case], backward_cases: int) -> Iterator[Benchmark]:

@@ -12,6 +12,7 @@ from workbench.measure.bench import bench
 from workbench.measure.machine import default_device
 from workbench.measure.tensors import DTYPES
 from workbench.measure.timings import Benchmark
+from workbench.suites.case import rounds_on
 from workbench.suites.peers import peers
 
 STAGES = ((56, 96), (28, 192), (14, 384))  # side of the map, channels
@@ -43,5 +44,6 @@ def benchmarks(batch: int | None = None) -> Iterator[Benchmark]:
                 reference=eager,
                 ulps=0,
                 backward=backward,
+                rounds=rounds_on(device),
                 title=f"{op} {direction}, {batch}×{side}×{side}×{channels} {dtype}",
             )

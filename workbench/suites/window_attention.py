@@ -14,6 +14,7 @@ from workbench.measure.bench import bench
 from workbench.measure.machine import default_device
 from workbench.measure.timings import Benchmark
 from workbench.patches.windows import shift_mask
+from workbench.suites.case import rounds_on
 from workbench.suites.peers import peers
 
 HEAD_DIM = 32
@@ -73,6 +74,7 @@ class Layer:
             ulps=math.inf,
             relative=RELATIVE_ERROR,
             backward=backward,
+            rounds=rounds_on(default_device()),
             nbytes=maps * math.prod(shapes[0]) // 3 * dtype.itemsize,
             title=f"{self.model}, {'×'.join(map(str, (batch, *self.size)))}, {self.heads} heads"
             + ", backward" * backward,
