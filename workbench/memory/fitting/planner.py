@@ -31,10 +31,11 @@ from workbench.vae.planning import BudgetTooSmall
 
 _MAX_PLANS, _MAX_DEPTH = 16, 6
 _SIZING_FLOAT = re.compile(r"(?<!guidance_)(?<!conditioning_)scale|factor|ratio")
-_MEMORY_SETTINGS = (
-    *("use_slicing", "use_tiling", "use_framewise_decoding", "use_framewise_encoding", "_chunk_size"),
+_MEMORY_SETTINGS = {
+    *("processor", "config", "_chunk_size", "use_slicing", "use_tiling"),
+    *("use_framewise_decoding", "use_framewise_encoding"),
     *("tile_sample_min_size", "tile_sample_min_height", "tile_sample_min_width"),
-)
+}
 SPREAD_BY = "h100"
 """The card whose roofs say how long each layer takes. Only the ratios of those times matter."""
 
@@ -171,9 +172,11 @@ class Planner:
 
 def _memory_settings(module: nn.Module) -> list[Any]:
     """What diffusers and transformers let a user set on a module, to trade speed for memory."""
-    processor, config = map(vars(module).get, ("processor", "config"))
-    attention = type(processor), getattr(processor, "_attention_backend", None)
-    return [*attention, getattr(config, "_attn_implementation", None), *map(vars(module).get, _MEMORY_SETTINGS)]
+    if not (settings := {name: vars(module)[name] for name in vars(module).keys() & _MEMORY_SETTINGS}):
+        return []
+    processor, config = settings.pop("processor", None), settings.pop("config", None)
+    backends = getattr(processor, "_attention_backend", None), getattr(config, "_attn_implementation", None)
+    return [settings, type(processor), *backends]
 
 
 def _attention_backends() -> Hashable:
