@@ -168,7 +168,7 @@ def measure(case: str, tiny: bool) -> None:
 
     calls = {key: partial(one_step, model) for key, model in candidates(stock).items()}
     options = {"ulps": float("inf"), "relative": RELATIVE_ERROR, "ceiling": False, "title": f"{case}, bf16"}
-    options |= {"rounds": MIN_ROUNDS} if name == "wan" else {}  # its steps are long, and vary by under 1%
+    options |= {"rounds": MIN_ROUNDS} if name == "wan" else {}  # its steps are long
     print(result := wb.bench(calls, partial(torch.rand_like, inputs[time]), **options))
     for key, call in calls.items():
         peak = f", peak {peak_bytes(call) / 2**30:.2f} GiB above the weights" if torch.cuda.is_available() else ""

@@ -5,12 +5,9 @@ import pytest
 
 from workbench import shipped
 from workbench.reports import recorded
-from workbench.reports.results import recorded_files
 from workbench.reports.run import write_report
 
 NOTEBOOKS = {path.stem: path for path in sorted(shipped.NOTEBOOKS.glob("*.ipynb"))}
-# The figures that no GPU's recording has yet.
-NOT_RECORDED = {"fit": {"predicted", "measured"}}
 
 
 @pytest.mark.full_size
@@ -21,8 +18,7 @@ def test_the_notebook_runs_without_a_warning(topic, tmp_path, lacking):
     if results.status == "skipped":
         lacking(results.reason)
     assert results.status == "passed", results.reason
-    on_a_gpu = recorded(topic).figures if topic in recorded_files() else {}
-    assert results.figures.keys() ^ on_a_gpu.keys() == NOT_RECORDED.get(topic, set())
+    assert results.figures.keys() == recorded(topic).figures.keys()
     cells = nbformat.read(tmp_path / f"{topic}.ipynb", 4).cells
     assert not [out.text for cell in cells for out in cell.get("outputs", []) if out.get("name") == "stderr"]
 
