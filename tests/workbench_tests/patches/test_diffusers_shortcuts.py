@@ -104,6 +104,19 @@ def test_the_roofline_counts_the_same_flops_by_sample(monkeypatch):
     assert ours >= 2 * 4 * 3 * 47 * 64 * 64
 
 
+def test_inference_leaves_nothing_that_stops_training_or_swapping_a_weight(monkeypatch):
+    _, patched, inputs = joint_attention("cpu", monkeypatch)
+    for mode in (torch.inference_mode, torch.no_grad):
+        with mode():
+            patched(*inputs)
+        with mode(), OpNames() as ops:
+            patched(*inputs)
+        assert not ops.names["eye"]
+    torch.utils.swap_tensors(patched.norm_q.weight, torch.nn.Parameter(torch.ones(32)))
+    patched(*inputs)[0].sum().backward()
+    assert patched.norm_q.weight.grad.any()
+
+
 def test_rope_matrices_are_made_once_and_follow_their_tables():
     cos, sin = torch.randn(2, 5, 8).unbind()
     first = fused.matrices_of_pair(cos, sin)

@@ -6,7 +6,7 @@ A stream is (B, N, D), and a gate, scale or shift is (B, D), (B, 1, D) or (B, N,
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -109,17 +109,22 @@ def rope_matrices(cos_even: Tensor, sin_even: Tensor, sin_odd: Tensor, cos_odd: 
     return matrices.view(-1, matrices.shape[-3], 1, matrices.shape[-2], 2, 2)
 
 
+def _may_be_kept(*inputs: Tensor) -> bool:
+    """Whether a result for these may outlive the call. A graph must hold the ops that make it."""
+    if not is_plain_inference(*inputs) or is_graph_tracing():
+        return False
+    return not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def once_for_all_blocks(convert: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Keeps the result while the tables that it was made from live unchanged. A model hands each block the same."""
     kept = WeakIdKeyDictionary()
 
     @wraps(convert)
     def cached(*tables: Tensor) -> Tensor:
-        # An inference tensor has no version, and a graph must hold the ops that read its inputs.
-        is_trackable = is_plain_inference(*tables) and not any(table.is_inference() for table in tables)
-        if not is_trackable or is_graph_tracing() or (tables[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not _may_be_kept(*tables) or any(table.is_inference() for table in tables):  # which have no version
             return convert(*tables)
-        state = [(WeakIdRef(each), version_of(each), each.device) for each in tables], torch.is_inference_mode_enabled()
+        state = [(WeakIdRef(table), version_of(table)) for table in tables], torch.is_inference_mode_enabled()
         if tables[0] not in kept or kept[tables[0]][0] != state:
             kept[tables[0]] = state, convert(*tables)
         result: Tensor = kept[tables[0]][1]
@@ -140,9 +145,19 @@ def matrices_of_complex(freqs: Tensor) -> Tensor:
     return rope_matrices(cos, sin, sin, cos)
 
 
-@once_for_all_blocks
-def _no_rotation(norm_weight: Tensor) -> Tensor:
-    return torch.eye(2, device=norm_weight.device).repeat(1, 1, 1, len(norm_weight) // 2, 1, 1)
+def _no_rotation(q: Tensor) -> Tensor:
+    if _may_be_kept(q):
+        return _kept_identities(q.shape[-1], q.device, torch.is_inference_mode_enabled())
+    return _identities(q.shape[-1], q.device)
+
+
+def _identities(head_dim: int, device: torch.device) -> Tensor:
+    return torch.eye(2, device=device).repeat(1, 1, 1, head_dim // 2, 1, 1)
+
+
+@cache
+def _kept_identities(head_dim: int, device: torch.device, _in_inference_mode: bool) -> Tensor:
+    return _identities(head_dim, device)
 
 
 class Stream(NamedTuple):
@@ -160,7 +175,7 @@ class Stream(NamedTuple):
     def of(cls, attention: Any, norms: tuple[str, str], qkv: Sequence[Tensor], matrices: Tensor | None) -> "Stream":
         q_norm, k_norm = getattr(attention, norms[0]), getattr(attention, norms[1])
         q, k, v = (part.unflatten(-1, (-1, q_norm.weight.shape[0])) for part in qkv)
-        matrices = _no_rotation(q_norm.weight) if matrices is None else matrices
+        matrices = _no_rotation(q) if matrices is None else matrices
         return cls(q, k, v, matrices.to(q.device), q_norm.weight, k_norm.weight, q_norm.eps)
 
     def operands(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
