@@ -11,11 +11,10 @@ import torch
 
 import workbench as wb
 from workbench._util.tables import Table
-from workbench.memory.cards import card_named
 from workbench.memory.fitting.dry_run import dry_run
 from workbench.memory.planning.pipeline import PipelinePlanner
 from workbench.studies.fit.steps import median_seconds, random_inputs, with_random_weights
-from workbench.traffic.roofs import roofs_of_card
+from workbench.traffic.roofs import roofs_for_device_name, roofs_of_card
 
 RECORDED_MS = {  # eager bf16 on 2026-12-25, with torch 2.11 and diffusers 0.43; by width, height and frames
     ("flux", 1024, 1024, 1): 182,
@@ -29,20 +28,20 @@ RECORDED_MS = {  # eager bf16 on 2026-12-25, with torch 2.11 and diffusers 0.43;
 NOT_RECORDED = [("qwen-image", 1328, 1328, 1), ("sdxl", 1024, 1024, 1), ("ltx", 768, 512, 97)]
 
 if __name__ == "__main__":
-    card = card_named(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
-    if torch.cuda.is_available() and not card:
+    roofs = roofs_for_device_name(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
+    if torch.cuda.is_available() and not roofs:
         sys.exit(f"data/cards.json has no roofs for {torch.cuda.get_device_name()}.")
     rows, errors = [], []
-    for case in [*RECORDED_MS, *(NOT_RECORDED if card else [])]:
+    for case in [*RECORDED_MS, *(NOT_RECORDED if roofs else [])]:
         planner = PipelinePlanner(case[0])
         model, inputs = planner.models[name := planner.denoisers[0]], planner.arguments(name, *case[1:])
         if case[0] == "wan-14b":
             model.blocks = model.blocks[:8]
         steps = {}
         with torch.no_grad():
-            if card:
+            if roofs:
                 seconds = median_seconds(partial(with_random_weights(model, "cuda"), **random_inputs(inputs)))[0]
-                steps["patched, measured"] = 1e3 * seconds, dry_run(model, model, ((), inputs), roofs_of_card(card))
+                steps["patched, measured"] = 1e3 * seconds, dry_run(model, model, ((), inputs), roofs)
                 gc.collect()
             if case in RECORDED_MS:
                 wb.patch(model).undo()

@@ -19,7 +19,7 @@ from workbench.measure.rounds import Candidate, CandidateError, Sampler, run_rou
 from workbench.measure.scaling import Scaling, size_grid
 from workbench.measure.tensors import seeded_grad_output, tensor_leaves, touched_bytes
 from workbench.measure.timers import Call, Timer, timer_for
-from workbench.measure.timings import MIN_ROUNDS, Benchmark
+from workbench.measure.timings import DEFAULT_ROUNDS, MIN_ROUNDS, Benchmark
 
 Candidates = Mapping[str, Function]
 Count = int | Callable[..., int] | None
@@ -51,7 +51,7 @@ def bench(  # type: ignore[misc]  # the overloads leave the options to this sign
     nbytes: Count = None,
     flops: Count = None,
     ceiling: bool = True,
-    rounds: int = 15,
+    rounds: int = DEFAULT_ROUNDS,
     title: str = "Benchmark",
     sizes: Mapping[str, Iterable[Any]] | None = None,
 ) -> Benchmark | Scaling:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from workbench._util.tables import Table, TableDisplay, ellipsize, format_count, format_time
 
 CONFIDENCE = 0.95
+DEFAULT_ROUNDS = 15
 MIN_ROUNDS = 6
 """With fewer samples, not even their whole range holds the median with that confidence."""
 _ABOVE_THE_CEILING = 1.15  # a kernel that mostly reads is a little faster than a copy

@@ -13,7 +13,7 @@ import jit_kernels as jk
 from workbench.measure.bench import bench
 from workbench.measure.machine import default_device
 from workbench.measure.tensors import DTYPES, touched_bytes
-from workbench.measure.timings import MIN_ROUNDS, Benchmark
+from workbench.measure.timings import DEFAULT_ROUNDS, MIN_ROUNDS, Benchmark
 from workbench.suites.peers import comfy_kitchen, peers
 
 ULPS = 16
@@ -96,7 +96,7 @@ class Case(ABC):
 
 def rounds_on(device: torch.device) -> int:
     """A CPU runs no kernel of ours, so its times only show that the suite works."""
-    return MIN_ROUNDS if device.type == "cpu" else 15
+    return MIN_ROUNDS if device.type == "cpu" else DEFAULT_ROUNDS
 
 
 def measure_all(cases: Sequence[Case], backward_cases: int) -> Iterator[Benchmark]:

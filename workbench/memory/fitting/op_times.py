@@ -7,14 +7,14 @@ from workbench.traffic.rules import RULES
 
 # These four are fitted to whole steps on an H100: see benchmarks/step_times.py.
 _ATTENTION_SHARE, _NARROW_HEADS_SHARE, _TORCH_BANDWIDTH_SHARE = 0.71, 0.47, 0.58
-_MATMUL_SHARE = 0.9
+_SUSTAINED_COMPUTE_SHARE = 0.9
 """The roof is that of a short burst. In a step, the card is at its power limit and lowers its clock."""
 _TUNED_BANDWIDTH_SHARE = 0.9
 """What our kernel families are tuned to reach."""
 
 
 def seconds_of(step: Step, roofs: Roofs) -> float:
-    cost, compute_share = cost_of([step], RULES, roofs), _MATMUL_SHARE
+    cost, compute_share = cost_of([step], RULES, roofs), _SUSTAINED_COMPUTE_SHARE
     if step.matrix and "atten" in step.op:
         compute_share = _ATTENTION_SHARE if step.sources[0].shape[-1] > 64 else _NARROW_HEADS_SHARE
     is_tuned = step.matrix or step.op.startswith("jit_kernels::")

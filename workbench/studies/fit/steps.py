@@ -17,6 +17,7 @@ import workbench as wb
 from workbench._util.torch_private import pytree
 from workbench.errors import InputError
 from workbench.measure.machine import device_name
+from workbench.memory.fitting.api import HEADROOM
 from workbench.memory.planning.pipeline import PipelinePlanner, card_for
 from workbench.memory.sizes import Size, parse_size
 
@@ -52,7 +53,7 @@ def measured_steps(model: str, side: int, budgets: Sequence[Size]) -> list[StepT
         return []
     denoiser = with_random_weights(meta_model)
     call = partial(denoiser, **random_inputs(planner.arguments(name, *planner.checked_size(side, side, None))))
-    free, steps = wb.memory.capacity().free - 2**29, []
+    free, steps = wb.memory.capacity().free - HEADROOM, []
     for budget in (size for size in map(parse_size, budgets) if size <= free):
         with suppress(InputError):  # too small for this model
             steps.append(fitted_step(denoiser, call, budget)[0])
