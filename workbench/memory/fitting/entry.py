@@ -21,16 +21,12 @@ class Entry:
     def __init__(self, module: nn.Module, method: str, run: Callable[[Call], Any]) -> None:
         update_wrapper(self, getattr(module, method), updated=())
         self._module, self._method, self._override = module, method, vars(module).get(method)
-        self._run: Callable[[Call], Any] | None = run
+        self._run: Callable[[Call], Any] | None = disable_dynamo(run)
         vars(module)[method] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._run and torch.compiler.is_compiling():
             warn_once("A fitted model runs uncompiled", "its weights are swapped as it runs", "Use wb.patch instead.")
-        return self._call(args, kwargs)
-
-    @disable_dynamo
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The class is looked up at each call, since wb.patch may have changed it.
         function = self._override or getattr(type(self._module), self._method).__get__(self._module)
         return self._run(Call(self._method, function, args, kwargs)) if self._run else function(*args, **kwargs)
