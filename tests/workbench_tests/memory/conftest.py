@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import workbench as wb
+from workbench.memory.fitting import planner
 from workbench.memory.windows import dlls
 
 from .fakes import LUID, FakeCard, FakeWindows, GiB
@@ -55,3 +56,16 @@ def fit():
     yield lambda *args: made.append(wb.memory.fit(*args, device="cpu")) or made[-1]
     for each in made:
         each.undo()
+
+
+@pytest.fixture
+def dry_runs(monkeypatch):
+    calls, plan_call = [], planner.plan_call
+    monkeypatch.setattr(planner, "plan_call", lambda *args, **kwargs: calls.append(1) or plan_call(*args, **kwargs))
+    return calls
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield

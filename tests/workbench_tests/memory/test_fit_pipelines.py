@@ -181,7 +181,7 @@ def test_the_printed_python_runs_with_the_weights_that_were_planned(saved, weigh
     }
 
 
-@pytest.mark.parametrize(("name", "fps"), [("wan", 16), ("wan-2.2", 24)])  # as their model cards say
+@pytest.mark.parametrize(("name", "fps"), [("wan", 16), ("wan-2.2", 24)])
 def test_the_printed_python_saves_a_video_and_asks_for_the_encoder_first(name, fps):
     lines = PipelinePlanner(name)._python(card_for("12GiB"), 832, 480, 81).splitlines()
     assert lines[1].startswith("import imageio, imageio_ffmpeg")
