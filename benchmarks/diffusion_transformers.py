@@ -156,8 +156,12 @@ def peak_bytes(call: Callable[[], Tensor]) -> int:
 
 
 def measure(case: str, tiny: bool) -> None:
-    name, _, lora = case.partition("+")
-    stock, inputs = build(name, tiny)
+    name, _, variant = case.partition("+")
+    (stock, inputs), lora = build(name, tiny), variant == "lora"
+    if variant == "mask":  # as Krea-2's pipeline passes, here for a prompt that fills a quarter of its tokens
+        prompt = inputs["encoder_hidden_states"]
+        positions = torch.arange(prompt.shape[1], device=prompt.device).expand(len(prompt), -1)
+        inputs["encoder_attention_mask"] = positions < prompt.shape[1] / 4
     exact = in_float32(stock, inputs)
     if lora:
         stock.add_adapter(LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "to_qkv_mlp_proj"]))
@@ -181,7 +185,7 @@ def measure(case: str, tiny: bool) -> None:
 
 
 if __name__ == "__main__":
-    every_case, chosen = [*CASES, "flux2+lora"], [word for word in sys.argv[1:] if word != "--tiny"]
+    every_case, chosen = [*CASES, "krea2+mask", "flux2+lora"], [word for word in sys.argv[1:] if word != "--tiny"]
     if unknown := set(chosen) - set(every_case):
         sys.exit(f"There is no case {min(unknown)!r}; choose from: {', '.join(every_case)}.")
     for case in chosen or every_case:

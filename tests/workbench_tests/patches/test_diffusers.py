@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from diffusers import FirstBlockCacheConfig, UNet2DConditionModel
 from diffusers.hooks import apply_group_offloading
 from diffusers.models.attention import JointTransformerBlock
-from diffusers.models.transformers import transformer_flux2, transformer_z_image
+from diffusers.models.transformers import transformer_flux2, transformer_krea2, transformer_z_image
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 from peft import LoraConfig
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -329,13 +329,16 @@ class PeakBytes(TorchDispatchMode):
         return results
 
 
-@pytest.mark.parametrize("name", ["sd3", "sd3 with dual attention", "z_image omni"])
+@pytest.mark.parametrize("name", ["sd3", "sd3 with dual attention", "z_image omni", "krea2"])
 def test_a_block_peaks_no_higher_than_the_stock_one(name):
     with torch.device("meta"):
         image, text, time = (torch.empty(1, *shape, 256, dtype=torch.bfloat16) for shape in ([4096], [333], []))
         if name == "z_image omni":
             block = transformer_z_image.ZImageTransformerBlock(0, 256, 2, 2, 1e-5, True)
             inputs = image, None, torch.empty(1, 4096, 64, dtype=torch.complex64), None, image[..., 0], time, time
+        elif name == "krea2":
+            block = transformer_krea2.Krea2TransformerBlock(256, 688, 16, 4, 1e-5)
+            inputs = image, time[:, None].repeat(1, 1, 6), torch.empty(2, 4096, 16).unbind()
         else:
             block = JointTransformerBlock(256, 2, 128, qk_norm="rms_norm", use_dual_attention=name != "sd3")
             inputs = image, text, time

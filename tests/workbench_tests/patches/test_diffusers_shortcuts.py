@@ -3,17 +3,22 @@
 import copy
 import weakref
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
 from diffusers.models.attention import JointTransformerBlock
+from diffusers.models.attention_dispatch import attention_backend
+from diffusers.models.transformers.transformer_krea2 import Krea2TransformerBlock
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
 from workbench.patches.diffusers import fused
+from workbench.traffic.meta_as_gpu import meta_as_gpu
 
 
 class OpNames(TorchDispatchMode):
@@ -115,6 +120,50 @@ def test_inference_leaves_nothing_that_stops_training_or_swapping_a_weight(monke
     torch.utils.swap_tensors(patched.norm_q.weight, torch.nn.Parameter(torch.ones(32)))
     patched(*inputs)[0].sum().backward()
     assert patched.norm_q.weight.grad.any()
+
+
+def grouped_attention(device, dtype, monkeypatch):
+    """The stock layer, the patched one, an input, a mask, and the number of k's heads in each attention call."""
+    stock = Krea2TransformerBlock(512, 8, 8, 2, 1e-5).to(device, dtype)
+    wb.patch(patched := copy.deepcopy(stock))
+    heads, attend = [], fused.attend
+    monkeypatch.setattr(fused, "attend", lambda *args: heads.append(args[1][1].shape[2]) or attend(*args))
+    mask = torch.arange(40, device=device) < torch.tensor([40, 9], device=device).view(2, 1, 1, 1)
+    return stock.attn, patched.attn, torch.randn(2, 40, 512, device=device, dtype=dtype), mask, heads
+
+
+@pytest.mark.parametrize("obstacle", [None, "training", "no fused kernel", "its back end", "the active back end"])
+def test_k_and_v_are_repeated_only_where_no_fused_kernel_shares_them(obstacle, monkeypatch):
+    stock, patched, x, mask, heads = grouped_attention("cpu", torch.float32, monkeypatch)
+    if obstacle == "its back end":
+        patched.set_attention_backend("_native_math")
+    contexts = {
+        "no fused kernel": sdpa_kernel(SDPBackend.MATH),
+        "the active back end": attention_backend("_native_math"),
+    }
+    with torch.set_grad_enabled(obstacle == "training"), contexts.get(obstacle, nullcontext()):
+        torch.testing.assert_close(patched(x, mask), stock(x, mask))
+    assert heads == [8 if obstacle else 2]
+
+
+@torch.no_grad()
+def test_a_mask_keeps_k_and_v_repeated_where_only_flash_attention_could_share_them(monkeypatch):
+    _, patched, x, mask, heads = grouped_attention("meta", torch.bfloat16, monkeypatch)
+    with meta_as_gpu():
+        patched(x), patched(x, mask)
+    assert heads == [2, 8]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+@torch.no_grad()
+def test_on_a_card_sharing_k_and_v_errs_no_more_than_the_stock_layer(kernel, is_masked, monkeypatch):
+    stock, patched, x, mask, _ = grouped_attention("cuda", torch.bfloat16, monkeypatch)
+    mask = mask if is_masked else None
+    exact = copy.deepcopy(stock).float()(x.float(), mask)
+    with sdpa_kernel([getattr(SDPBackend, kernel), SDPBackend.EFFICIENT_ATTENTION], set_priority=True):
+        assert (patched(x, mask) - exact).norm() <= 1.25 * (stock(x, mask) - exact).norm()
 
 
 def test_rope_matrices_are_made_once_and_follow_their_tables():

@@ -202,7 +202,8 @@ def attend(attention: Any, qkv: Sequence[Tensor], mask: Tensor | None, *, is_cro
     """Attention on the back end that the user chose, which diffusers stores on the processor."""
     backend, parallel = attention.processor._attention_backend, attention.processor._parallel_config
     options = {"backend": backend, "parallel_config": None if is_cross else parallel}
-    attended: Tensor = dispatch_attention_fn(*qkv, attn_mask=mask, **options)
+    is_grouped = bool(qkv[0].shape[2] != qkv[1].shape[2])
+    attended: Tensor = dispatch_attention_fn(*qkv, attn_mask=mask, enable_gqa=is_grouped, **options)
     return attended.flatten(2).to(qkv[0].dtype)
 
 

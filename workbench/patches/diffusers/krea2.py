@@ -3,10 +3,13 @@
 from typing import Any
 
 import torch
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from diffusers.models.transformers import transformer_krea2 as stock
 from torch import Tensor, nn
 
 from jit_kernels import gated_activation
+from workbench.attention.call import describe
+from workbench.attention.fused_backends import fused_kernel
 from workbench.patches.diffusers import fused, obstacles
 from workbench.patches.fallback import falls_back
 from workbench.patches.swap import Obstacle, Swap
@@ -43,22 +46,32 @@ class Krea2Attention(stock.Krea2Attention):
     ) -> Any:
         if falls_back(self, _attention_obstacle(self) or obstacles.extra_arguments(list(kwargs))):
             return super().forward(hidden_states, attention_mask, image_rotary_emb, **kwargs)
-        gate, attended = fused.alike(
-            self.to_gate(hidden_states),
-            fused.attend(self, _heads(self, hidden_states, image_rotary_emb), attention_mask),
-        )
+        attended = fused.attend(self, _heads(self, hidden_states, image_rotary_emb, attention_mask), attention_mask)
+        gate, attended = fused.alike(self.to_gate(hidden_states), attended)
         return self.to_out[0](gated_activation(gate, attended, "sigmoid"))
 
 
-def _heads(attention: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None) -> list[Tensor]:
+def _heads(attention: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None, mask: Tensor | None) -> list[Tensor]:
     qkv = [layer(x) for layer in (attention.to_q, attention.to_k, attention.to_v)]
     stream = fused.Stream.of(
         attention, obstacles.QK_NORMS, qkv, None if rope is None else fused.matrices_of_pair(*rope)
     )
     q, *kv = stream._replace(q_weight=stream.q_weight + 1, k_weight=stream.k_weight + 1).heads()
     groups = attention.num_heads // attention.num_kv_heads
+    if groups == 1 or _has_grouped_query_kernel(attention.processor, [q, *kv], mask):
+        return [q, *kv]
     # As `repeat_interleave`, whose kernel takes one element at a time.
-    return [q, *(torch.stack([part] * groups, 3).flatten(2, 3) if groups > 1 else part for part in kv)]
+    return [q, *(torch.stack([part] * groups, 3).flatten(2, 3) for part in kv)]
+
+
+def _has_grouped_query_kernel(processor: Any, qkv: list[Tensor], mask: Tensor | None) -> bool:
+    """Whether a fused kernel takes k and v unrepeated. With a mask, most cards would build the scores instead."""
+    if not fused.is_plain_inference(*qkv) or processor._parallel_config or (mask is not None and mask.ndim != 4):
+        return False
+    backend = processor._attention_backend or _AttentionBackendRegistry.get_active_backend()[0]
+    q, k, v = (part.transpose(1, 2) for part in qkv)
+    mask = None if mask is None else mask.to(q.device)  # it may be real, beside meta weights
+    return backend == "native" and bool(fused_kernel(describe(q, k, v, mask, 0.0, None, True), [q, k, v, mask], True))
 
 
 class Krea2TransformerBlock(stock.Krea2TransformerBlock):
@@ -79,6 +92,7 @@ class Krea2TransformerBlock(stock.Krea2TransformerBlock):
         x, normed = fused.add_adaln(
             x, branch, gate, _folded(mlp_scale, self.norm2), mlp_shift, self.norm2.eps, rms=True
         )
+        del branch  # memory peaks in the MLP
         return fused.gated_add(*fused.alike(x, self.ff(normed)), mlp_gate)
 
 
