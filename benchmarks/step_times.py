@@ -25,7 +25,8 @@ RECORDED_MS = {  # eager bf16 on 2026-12-25, with torch 2.11 and diffusers 0.43;
     ("wan", 832, 480, 81): 620,
     ("wan-14b", 1280, 720, 81): 2444,  # 8 of its blocks
 }
-NOT_RECORDED = [("qwen-image", 1328, 1328, 1), ("sdxl", 1024, 1024, 1), ("ltx", 768, 512, 97)]
+NOT_RECORDED = [("qwen-image", 1328, 1328, 1), ("ltx", 768, 512, 97)]
+NOT_RECORDED += [("sdxl", side, side, 1) for side in (768, 1024, 2048)]
 
 if __name__ == "__main__":
     roofs = roofs_for_device_name(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
@@ -48,7 +49,15 @@ if __name__ == "__main__":
                 steps["stock, recorded"] = RECORDED_MS[case], dry_run(model, model, ((), inputs), roofs_of_card("h100"))
         for kind, (ms, workload) in steps.items():
             errors.append(1e3 * workload.seconds / ms - 1)
-            rows.append([case[0], kind, f"{ms:.0f}", f"{1e3 * workload.seconds:.0f}", f"{errors[-1]:+.1%}"])
+            rows.append(
+                [
+                    f"{case[0]}, {case[1]}×{case[2]}",
+                    kind,
+                    f"{ms:.0f}",
+                    f"{1e3 * workload.seconds:.0f}",
+                    f"{errors[-1]:+.1%}",
+                ]
+            )
             print(*rows[-1], file=sys.stderr, flush=True)
     print(Table("A step of the denoiser", ["model", "", "ms", "predicted", "error"], rows).text())
     sys.exit(max(map(abs, errors)) > 0.15)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from workbench._util.torch_private import schema_of, silence_forward_hooks, storage_id
 from workbench.measure.tensors import tensor_leaves
-from workbench.memory.fitting.op_times import seconds_of
+from workbench.memory.fitting.op_times import HOST_SECONDS_PER_OP, seconds_of
 from workbench.memory.profiling.meta_ops import MetaOps, operands
 from workbench.memory.profiling.result import replay
 from workbench.memory.profiling.saved_state import put_on_meta, state_restored
@@ -89,6 +89,7 @@ class _WeightTracer(Tracer):
         """The real weights, by the id of their stand-in's storage."""
         self.scopes: dict[Tensor, frozenset[nn.Module]] = {}
         self._seconds: dict[Hashable, float] = {}
+        self._host_clock = 0.0
 
     def after_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, key: Hashable) -> None:
         written = set(map(storage_id, operands(result))) if schema_of(op).is_mutable else ()
@@ -99,7 +100,9 @@ class _WeightTracer(Tracer):
             with suppress(UncountableOp):
                 if (step := make_step(op, args, kwargs, result, TensorIds())) and not step.view:
                     self._seconds[key] = seconds_of(step, self._roofs)
-        self.calls.clock += self._seconds[key]
+        if seconds := self._seconds[key]:  # a kernel starts once the host has launched it
+            self._host_clock += HOST_SECONDS_PER_OP
+            self.calls.clock = max(self.calls.clock, self._host_clock) + seconds
 
     def note_use(self, storage: int, *, is_written: bool = False) -> None:
         if (weight := self.weights.get(storage)) is not None:

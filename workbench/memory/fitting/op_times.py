@@ -11,6 +11,8 @@ _SUSTAINED_COMPUTE_SHARE = 0.9
 """The roof is that of a short burst. In a step, the card is at its power limit and lowers its clock."""
 _TUNED_BANDWIDTH_SHARE = 0.9
 """What our kernel families are tuned to reach."""
+HOST_SECONDS_PER_OP = 35e-6
+"""Python's time for each op of a model, with its modules' calls. It is fitted to SDXL's UNet at 1024×1024."""
 
 
 def seconds_of(step: Step, roofs: Roofs) -> float:

@@ -39,8 +39,8 @@ _CONTEXT_BYTES = 512 * 2**20
 _DEPTH_MARGIN = 1.1
 """The search for the largest size runs a few blocks. All of them may leave this much more memory fragmented."""
 _PCIE_LANE = {3: 0.985e9, 4: 1.969e9, 5: 3.938e9}  # bytes a second, by generation
-_LINK_SHARE, _FASTEST_LINK = 0.75, 40.6e9
-"""Copies are assumed to reach this share of PCIe's rate, and no more than was measured on an H100."""
+_LINK_SHARE = 0.75
+"""Of PCIe's rate, which copies are assumed to reach. H100s in different hosts have measured 0.64 to 0.88."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def card_for(card: Size, windows_budget: Size | None = None) -> Card:
     if key is None:
         return Card(f"a card of {format_size(vram)}", budget, windows_budget=windows)
     roofs, (generation, lanes) = roofs_of_card(key), cards()[key].get("pcie") or (3, 0)
-    link_rate = min(_LINK_SHARE * lanes * _PCIE_LANE[generation], _FASTEST_LINK)
+    link_rate = _LINK_SHARE * lanes * _PCIE_LANE[generation]
     conv = "miopen" if "AMD" in roofs.device else "cudnn"
     title = f"{roofs.device} ({format_size(vram)})"
     return Card(title, budget, roofs if "bf16" in roofs.flops else None, link_rate, conv, windows)
