@@ -45,6 +45,11 @@ def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def interruptible():
     """A shell starts background jobs with Ctrl-C ignored, and the tests that send it would then wait in vain."""

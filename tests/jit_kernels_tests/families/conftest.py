@@ -1,12 +1,6 @@
 import pytest
-import torch
 
 from jit_kernels.toolchain.launcher import PreparedLaunch
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -1,11 +1,5 @@
 import pytest
-import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture
