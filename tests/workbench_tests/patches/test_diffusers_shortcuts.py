@@ -147,11 +147,11 @@ def test_k_and_v_are_repeated_only_where_no_fused_kernel_shares_them(obstacle, m
 
 
 @torch.no_grad()
-def test_a_mask_keeps_k_and_v_repeated_where_only_flash_attention_could_share_them(monkeypatch):
+def test_a_memory_plan_repeats_k_and_v_since_its_card_may_have_no_kernel_that_shares_them(monkeypatch):
     _, patched, x, mask, heads = grouped_attention("meta", torch.bfloat16, monkeypatch)
     with meta_as_gpu():
         patched(x), patched(x, mask)
-    assert heads == [2, 8]
+    assert heads == [8, 8]
 
 
 @pytest.mark.gpu

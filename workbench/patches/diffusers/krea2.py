@@ -66,11 +66,12 @@ def _heads(attention: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None, mask: 
 
 def _has_grouped_query_kernel(processor: Any, qkv: list[Tensor], mask: Tensor | None) -> bool:
     """Whether a fused kernel takes k and v unrepeated. With a mask, most cards would build the scores instead."""
+    if qkv[0].is_meta:  # a memory plan is for any card
+        return False
     if not fused.is_plain_inference(*qkv) or processor._parallel_config or (mask is not None and mask.ndim != 4):
         return False
     backend = processor._attention_backend or _AttentionBackendRegistry.get_active_backend()[0]
     q, k, v = (part.transpose(1, 2) for part in qkv)
-    mask = None if mask is None else mask.to(q.device)  # it may be real, beside meta weights
     return backend == "native" and bool(fused_kernel(describe(q, k, v, mask, 0.0, None, True), [q, k, v, mask], True))
 
 
