@@ -17,6 +17,7 @@ from workbench.memory.fitting.api import HEADROOM
 from workbench.memory.fitting.call_plan import CallPlan, all_resident, plan_call, tightest_chunking, vae_share
 from workbench.memory.fitting.chunking import Chunking
 from workbench.memory.fitting.dry_run import dry_run
+from workbench.memory.fitting.op_times import HOST_SECONDS_PER_OP
 from workbench.memory.fitting.planner import SPREAD_BY
 from workbench.memory.fitting.sharing import is_denoiser, spared_for_others
 from workbench.memory.planning import quantised
@@ -244,7 +245,8 @@ class PipelinePlanner:
         if card.roofs and self._kind:
             yield (
                 f"Times are predicted for one call, from {card.roofs.flops['bf16'] / 1e12:.0f} TFLOP/s in bf16 "
-                f"({card.roofs.source.split()[0]}) and a link of {card.link_rate / 1e9:.0f} GB/s. {self._kind.guidance}"
+                f"({card.roofs.source.split()[0]}), a link of {card.link_rate / 1e9:.0f} GB/s, and a CPU that takes "
+                f"{HOST_SECONDS_PER_OP * 1e6:.0f} µs to launch an op. {self._kind.guidance}"
             )
         elif not card.roofs:
             yield "No time is predicted, since the card's bf16 speed is unknown. Give a card's name, such as rtx4070."
@@ -270,13 +272,18 @@ def _inference() -> Iterator[None]:
 
 @contextmanager
 def _fewer_blocks(model: nn.Module) -> Iterator[None]:
-    """Cuts each long list of blocks to its first three and its last, which need about as much memory as all."""
+    """Cuts each long list of blocks to its first few and its last, which need about as much memory as all."""
+    lists = [
+        (module, name, blocks)
+        for module in model.modules()
+        for name, blocks in module.named_children()
+        if isinstance(blocks, nn.ModuleList) and len(blocks) > 4
+    ]
+    first = 3 if len(lists) < 4 else 0  # a UNet's many lists are alike
     with ExitStack() as stack:
-        for module in list(model.modules()):
-            for name, blocks in list(module.named_children()):
-                if isinstance(blocks, nn.ModuleList) and len(blocks) > 4:
-                    stack.callback(setattr, module, name, blocks)
-                    setattr(module, name, blocks[:3] + blocks[-1:])
+        for module, name, blocks in lists:
+            stack.callback(setattr, module, name, blocks)
+            setattr(module, name, blocks[:first] + blocks[-1:])
         yield
 
 
