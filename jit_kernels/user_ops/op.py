@@ -106,6 +106,8 @@ class UserOp(_torch.CustomOpDef):
             backward_op, count = _blank_op(), len(definition.gradient_positions)
             self._register(backward_op, name + _BACKWARD, arguments, count, self._gradients, self._empty_gradients)
             op.register_autograd(partial(self._backward, backward_op), setup_context=self._save)
+        elif not self._is_mutating:
+            op.register_autograd(self._refuse_backward)
 
     def _register(
         self, op: Any, name: str, arguments: list[str], count: int, run: Function, run_fake: Function
@@ -177,6 +179,9 @@ class UserOp(_torch.CustomOpDef):
             returned = zip(self.definition.gradient_positions, as_tuple(backward_op(*values)), strict=True)
             gradients = {position: grad for position, grad in returned if is_differentiable(inputs[position])}
         return tuple(gradients.get(position) for position in range(len(inputs)))
+
+    def _refuse_backward(self, *_: Any) -> None:
+        raise RuntimeError(f"{self.name} has no autograd formula. To train through it, give wb.define_op `backward=`.")
 
     def _gradients(self, values: Sequence[Any]) -> list[Tensor]:
         gradients = self.definition.run_backward(values[: self._leading], values[self._leading :])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch import _disable_dynamo as disable_dynamo
 from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 from torch.utils import checkpoint
@@ -122,6 +122,16 @@ def fused_sdpa_choice(*inputs: Any, enable_gqa: bool) -> int:
 
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def reads_values(call: Callable[[], Any]) -> bool:
+    """Whether `call` needs the values of tensors that it makes, and not only their shapes."""
+    try:
+        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
+            call()
+    except Exception as error:
+        return isinstance(error, fake_tensor.DataDependentOutputException | fake_tensor.DynamicOutputShapeException)
+    return False
 
 
 def is_graph_tracing() -> bool:

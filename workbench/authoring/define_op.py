@@ -146,19 +146,35 @@ def _check_op(op: UserOp, inputs: Sequence[Any], options: CheckOptions, case: st
     results = _check(f"{case}the result", all_returned, reference, detached, options)
     if not definition.backward:
         return results.relative, 0.0
-    mine, theirs = partial(_gradients, op), partial(_gradients, reference_results)
-    return results.relative, _check(f"{case}the gradient", mine, theirs, detached, options).relative
+    mine, theirs = (partial(_gradients, fn, definition.parameters) for fn in (op, reference_results))
+    try:
+        return results.relative, _check(f"{case}the gradient", mine, theirs, detached, options).relative
+    except (CheckError, TypeError) as error:
+        error.add_note(_how_backward_is_called(definition))
+        raise
 
 
-def _gradients(fn: Function, *inputs: Any) -> tuple[Tensor, ...]:
+def _how_backward_is_called(definition: Definition) -> str:
+    leading = [f"grad{number}" for number in range(len(definition.results))]
+    leading += [f"saved{number}" for number in range(len(definition.saved))]
+    call = f"backward({', '.join([*leading, *(each.name for each in definition.parameters)])})"
+    hint = " If the last results are only for backward, count them in `saved=`." * (len(definition.results) > 1)
+    return f"It is called as {call}.{hint}"
+
+
+def _gradients(fn: Function, parameters: Sequence[Parameter], *inputs: Any) -> dict[str, Tensor]:
     args = [value.detach().requires_grad_() if op_definition.is_differentiable(value) else value for value in inputs]
     with torch.enable_grad():
         outputs = op_definition.as_tuple(fn(*args))
     pairs = [(out, seeded_grad_output(seed, out)) for seed, out in enumerate(outputs) if out.requires_grad]
     if not pairs:
         raise InputError("no result of the reference depends on a floating-point input, so there is no backward.")
-    leaves = list(filter(op_definition.is_differentiable, args))
-    return torch.autograd.grad([out for out, _ in pairs], leaves, [grad for _, grad in pairs], materialize_grads=True)
+    leaves = {
+        each.name: arg for each, arg in zip(parameters, args, strict=True) if op_definition.is_differentiable(arg)
+    }
+    results, grads = zip(*pairs, strict=True)
+    gradients = torch.autograd.grad(results, list(leaves.values()), grads, materialize_grads=True)
+    return dict(zip(leaves, gradients, strict=True))
 
 
 def _check(what: str, fn: Function, reference: Function, inputs: Sequence[Any], options: CheckOptions) -> Check:

@@ -164,9 +164,11 @@ def replace(model: nn.Module, target: type | str, fn: Function, /, *args: Any, *
             error = _far_off_modules(errors) or _far_off_model(model, swaps, errors, old, new, args, kwargs)
             del old, new
             before, after = _time_both(model, swaps, args, kwargs, device)
-    except BaseException:
+    except BaseException as failure:
         for swap in swaps:
             swap.install(swap.previous)
+        if isinstance(failure, TypeError) and "required positional" in str(failure) and not _takes_module(fn):
+            failure.add_note("The function gets the module only if its first parameter is called `module` or `self`.")
         raise
     if error:  # first, since a warning may be set to raise, and then nobody gets a result to undo
         for swap in swaps:

@@ -163,7 +163,10 @@ def run_reference(
         raise InputError(f"mutates is {mutates!r}; list positions from 0, and there are {len(inputs)} inputs.")
     expected = Expected(reference, inputs, options, in_float64, prepare)
     if not expected.outputs:
-        raise InputError("the reference returns no tensor. Return one, or list changed inputs in `mutates`.")
+        raise InputError(
+            "the reference returns no tensor. Return one, or list changed inputs in `mutates`. "
+            "A wb.autotune inside an op needs its own."
+        )
     for position in mutates:
         poisoned = replace(expected, write_only=(*expected.write_only, position)).on(inputs)
         if all(map(torch.equal, poisoned.outputs.values(), expected.outputs.values())):

@@ -47,11 +47,32 @@ def test_an_op_with_two_results_and_an_index():
 
 @pytest.mark.parametrize(
     ("fn", "backward", "message"),
-    [(torch.add, None, "the result is wrong"), (multiply, lambda grad, x, by: grad + 0, "the gradient is wrong")],
+    [(torch.add, None, "the result is wrong"), (multiply, lambda grad, x, by: grad + 0, "gradient is wrong.*'x'")],
 )
 def test_a_wrong_op_is_not_handed_out(fn, backward, message):
     with pytest.raises(CheckError, match=message):
         wb.define_op(fn, multiply, torch.randn(9), 3.0, backward=backward)
+
+
+@pytest.mark.parametrize(
+    ("saved", "backward", "error", "note"),
+    [
+        (0, lambda grad, y, x: grad * y, CheckError, r"backward\(grad0, grad1, x\)\. If .* `saved=`"),
+        (1, lambda grad, x: grad * x.exp(), TypeError, r"backward\(grad0, saved0, x\)\.$"),
+    ],
+)
+def test_a_backward_that_disagrees_about_saved_tensors_is_told_how_it_is_called(saved, backward, error, note):
+    def exp(x):
+        return x.exp(), x.exp()
+
+    with pytest.raises(error, match=note):
+        wb.define_op(exp, exp, torch.randn(9), backward=backward, saved=saved)
+
+
+def test_an_op_with_no_backward_says_how_to_give_one():
+    op = wb.define_op(multiply, multiply, x := torch.randn(9, requires_grad=True), 3.0)
+    with pytest.raises(RuntimeError, match=r"give wb\.define_op `backward=`"):
+        op(x, 3.0).sum().backward()
 
 
 def affine(x, weight, bias=None, *, power=1):

@@ -221,7 +221,7 @@ def test_a_package_that_fails_its_test_is_not_written_and_an_empty_folder_is_fil
         return (100 * x).floor().long()
 
     settings = {"by": 2}
-    example = torch.randn(5), torch.tensor([4, 0]), torch.randn(2)
+    example = torch.linspace(2.007, 9.007, 5), torch.tensor([4, 0]), torch.tensor([1.0, 2.0])
     defined = wb.define_op(fn, reference, *example, mutates=["total"], ulps=1, relative=1)
     (folder := tmp_path / "package").mkdir()
     settings["by"] = 2.5
@@ -231,6 +231,19 @@ def test_a_package_that_fails_its_test_is_not_written_and_an_empty_folder_is_fil
     settings["by"] = 2
     assert {path.name for path in wb.export(defined, folder).folder.iterdir()} >= {"package", "README.md"}
     assert not list(folder.glob(".*"))
+
+
+def test_a_reference_that_reads_values_is_refused_by_name(tmp_path, monkeypatch):
+    def keep_first(x, count):
+        y = torch.zeros_like(x)
+        y[: int(count)] = x[: int(count)]
+        return y
+
+    defined = wb.define_op(keep_first, keep_first, torch.randn(5), torch.tensor(3))
+    monkeypatch.setattr("workbench.authoring.exporting.api._failure_of_test", lambda *_: "Dynamo's traceback")
+    with pytest.raises(InputError, match="the reference of keep_first reads a tensor's values"):
+        wb.export(defined, tmp_path / "package")
+    assert not list(tmp_path.iterdir())
 
 
 def test_variants_of_a_source_and_headers_of_one_name_stay_apart(tmp_path):

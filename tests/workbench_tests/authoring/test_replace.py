@@ -194,3 +194,8 @@ def test_the_emulators_time_is_no_verdict_and_is_stored_as_such(scale):
     before, after = TypeAdapter(list[Run]).dump_python([change.before, change.after], mode="json")
     assert (before.pop("backend"), after["backend"]) == ("torch", "emulate")
     assert not TypeAdapter(Run).validate_python(before).emulated
+
+
+def test_a_function_that_wants_the_module_by_another_name_is_told_the_rule():
+    with pytest.raises(TypeError, match="called `module` or `self`"):
+        wb.replace(torch.nn.Sequential(torch.nn.ReLU()), "ReLU", lambda layer, x: x.relu(), torch.randn(3))

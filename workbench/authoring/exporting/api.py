@@ -14,10 +14,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import jinja2
+import torch
 
 from jit_kernels.internal import UserOp
 from workbench._util.files import user_path, writing
 from workbench._util.tables import Table, TableDisplay
+from workbench._util.torch_private import reads_values
 from workbench.authoring.define_op import EXAMPLES
 from workbench.authoring.exporting import libraries
 from workbench.authoring.exporting.loader_copy import loader_files
@@ -78,7 +80,9 @@ def export(op: Any, folder: str | os.PathLike[str]) -> Export:
             for path, text in files.items():
                 (draft / path).parent.mkdir(parents=True, exist_ok=True)
                 (draft / path).write_bytes(text.encode(errors="surrogateescape"))
-            _run_test(draft, f"test_{package}")
+            if log := _failure_of_test(draft, f"test_{package}"):
+                _refuse_a_reference_that_reads_values(op)
+                raise CheckError(f"nothing was exported, since the package fails its own test:\n{log}")
             if not target.exists():
                 draft.rename(target)
             else:  # it may be someone's current folder, so it stays the same folder
@@ -166,7 +170,20 @@ def _drawn(value: Any) -> str:
     return f"floats({head}, mean={value.mean:.3g}, std={value.std:.3g}, low={value.low:.6g}, high={value.high:.6g})"
 
 
-def _run_test(folder: Path, module: str) -> None:
+def _refuse_a_reference_that_reads_values(op: UserOp) -> None:
+    def blank(value: Any) -> Any:
+        is_tensor = isinstance(value, Floats | Integers | Listed)
+        return torch.empty(value.shape, dtype=value.dtype) if is_tensor else value
+
+    if reads_values(lambda: op.definition.run_fake(list(map(blank, EXAMPLES[op].inputs)))):
+        raise InputError(
+            f"the reference of {short_name(op)} reads a tensor's values, as `int(n)`, `.tolist()` and `x[mask]` do. "
+            "torch.compile runs it on shapes alone: write it with masks and torch.where."
+        )
+
+
+def _failure_of_test(folder: Path, module: str) -> str:
+    """The end of its log. Empty if it passes."""
     command = [sys.executable, "-B", "-X", "utf8", "-c", _RUN_TEST, module]
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONSAFEPATH"}
     result = subprocess.run(
@@ -178,6 +195,5 @@ def _run_test(folder: Path, module: str) -> None:
         encoding="utf-8",
         errors="replace",
     )
-    if result.returncode:
-        log = result.stderr.replace(f"{folder}{os.sep}", "").strip()[-4000:]
-        raise CheckError(f"nothing was exported, since the package fails its own test:\n{log}")
+    log = result.stderr.replace(f"{folder}{os.sep}", "").strip()[-4000:]
+    return (log or f"It exited with {result.returncode}.") if result.returncode else ""
