@@ -10,6 +10,8 @@ async () => {
     if (direction === "send" && content.data?.method === "update") seen.waiting.add(header.msg_id);
     if (content.execution_state === "idle") seen.waiting.delete(parent_header.msg_id);
     if (type === "error") seen.faults.push(`${content.ename}: ${content.evalue}`);
+    // JupyterLab asks a new kernel for its widgets, and one that has not imported ipywidgets yet complains.
+    if (type === "stream" && !ran && content.text.startsWith("No such comm")) return;
     if (type === "stream" && (ran || content.name === "stderr")) seen.faults.push(content.text);
     if (type === "display_data" && ran) seen.faults.push("another output");
     seen.mostWaiting = Math.max(seen.mostWaiting, seen.waiting.size);
