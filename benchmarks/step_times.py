@@ -38,7 +38,7 @@ if __name__ == "__main__":
         model, inputs = planner.models[name := planner.denoisers[0]], planner.arguments(name, *case[1:])
         if case[0] == "wan-14b":
             model.blocks = model.blocks[:8]
-        steps = {}
+        title, steps = f"{case[0]}, {case[1]}×{case[2]}", {}
         with torch.no_grad():
             if roofs:
                 seconds = median_seconds(partial(with_random_weights(model, "cuda"), **random_inputs(inputs)))[0]
@@ -49,15 +49,7 @@ if __name__ == "__main__":
                 steps["stock, recorded"] = RECORDED_MS[case], dry_run(model, model, ((), inputs), roofs_of_card("h100"))
         for kind, (ms, workload) in steps.items():
             errors.append(1e3 * workload.seconds / ms - 1)
-            rows.append(
-                [
-                    f"{case[0]}, {case[1]}×{case[2]}",
-                    kind,
-                    f"{ms:.0f}",
-                    f"{1e3 * workload.seconds:.0f}",
-                    f"{errors[-1]:+.1%}",
-                ]
-            )
+            rows.append([title, kind, f"{ms:.0f}", f"{1e3 * workload.seconds:.0f}", f"{errors[-1]:+.1%}"])
             print(*rows[-1], file=sys.stderr, flush=True)
     print(Table("A step of the denoiser", ["model", "", "ms", "predicted", "error"], rows).text())
     sys.exit(max(map(abs, errors)) > 0.15)

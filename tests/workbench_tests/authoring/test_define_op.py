@@ -47,7 +47,7 @@ def test_an_op_with_two_results_and_an_index():
 
 @pytest.mark.parametrize(
     ("fn", "backward", "message"),
-    [(torch.add, None, "the result is wrong"), (multiply, lambda grad, x, by: grad + 0, "gradient is wrong.*'x'")],
+    [(torch.add, None, "the result is wrong"), (multiply, lambda grad, x, by: grad + 0, "the gradient is wrong.*'x'")],
 )
 def test_a_wrong_op_is_not_handed_out(fn, backward, message):
     with pytest.raises(CheckError, match=message):

@@ -123,8 +123,7 @@ class LeavesScalingToItsCaller(AutoencoderKL):
 
 
 @pytest.fixture(autouse=True)
-def seeded_inference():
-    torch.manual_seed(0)
+def inference():
     with torch.no_grad():
         yield
 

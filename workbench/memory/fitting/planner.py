@@ -37,7 +37,7 @@ _MEMORY_SETTINGS = {
     *("tile_sample_min_size", "tile_sample_min_height", "tile_sample_min_width"),
 }
 SPREAD_BY = "h100"
-"""The card whose roofs say how long each layer takes. Only the ratios of those times matter."""
+"""The card whose roofs say how long each layer takes, unless launching its ops takes longer. Only ratios matter."""
 
 
 class Call(NamedTuple):
